@@ -1,0 +1,20 @@
+// Exceptions. Every message starts with the name of the operation.
+#pragma once
+
+#include <stdexcept>
+
+namespace brickwork {
+
+/// Base of all errors; thrown as such when the device or the build cannot serve a valid call.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// A bad argument, found before any output was written.
+class ArgumentError : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace brickwork

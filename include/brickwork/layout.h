@@ -1,0 +1,90 @@
+// Which blocks of a batch of matrices exist.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "brickwork/context.h"
+#include "brickwork/tensor.h"
+
+namespace brickwork {
+
+/// A layout without ownership of its index. Take it from a Layout; only `shape`, `block_size`, `device`
+/// and the methods are meant for reading, and the other fields may change between releases.
+struct LayoutView {
+  /// [*batch, rows, cols] in elements. Rows and columns need not be multiples of the block size.
+  Dims shape;
+  int block_size = 0;
+  Device device;
+
+  /// The batch that the index was built for: `batch()`, with 1 on expanded axes.
+  Dims source_batch;
+  std::int64_t source_nnz = 0;
+  /// The index was built for the transposed grid.
+  bool swapped = false;
+  const void* masks = nullptr;
+  const void* entries = nullptr;
+
+  Dims batch() const { return {shape.begin(), shape.end() - 2}; }
+  std::int64_t block_rows() const { return (shape[-2] + block_size - 1) / block_size; }
+  std::int64_t block_cols() const { return (shape[-1] + block_size - 1) / block_size; }
+  /// [*batch, block_rows, block_cols]
+  Dims grid_shape() const;
+  /// Stored blocks over the whole batch.
+  std::int64_t nnz() const;
+  /// [nnz, block_size, block_size]; blocks follow the row-major order of the grid.
+  Dims values_shape() const { return {nnz(), block_size, block_size}; }
+  LayoutView transposed() const;
+};
+
+/// An immutable layout that owns its index; copies share it. Builders wait for the device once, for the
+/// block count. Block sizes are powers of two from 16 to kMaxBlockSize.
+class Layout {
+ public:
+  static constexpr int kMaxBlockSize = 1 << 15;
+
+  /// `grid` is bool [*batch, block_rows, block_cols]. `matrix_shape` is (rows, cols) in elements, by
+  /// default whole blocks.
+  static Layout from_grid(const TensorView& grid, int block_size,
+                          const std::optional<Dims>& matrix_shape = {}, const Context& context = {});
+  /// The blocks of `x` that hold anything but zero; NaN counts.
+  static Layout from_dense(const TensorView& x, int block_size, const Context& context = {});
+  /// Every block. Does not wait.
+  static Layout full(const Dims& shape, int block_size, Device device = {}, const Context& context = {});
+  /// Each block with probability `density`. A seed gives the same layout on every device.
+  static Layout random(const Dims& shape, int block_size, double density, std::uint64_t seed,
+                       Device device = {}, const Context& context = {});
+
+  /// Joins a view with the buffers that its `masks` and `entries` point to.
+  Layout(const LayoutView& view, Buffer masks, Buffer entries);
+
+  const LayoutView& view() const { return view_; }
+  operator const LayoutView&() const { return view_; }
+  std::int64_t nnz() const { return view_.nnz(); }
+  const Buffer& masks() const { return masks_; }
+  const Buffer& entries() const { return entries_; }
+
+  /// Shares the index.
+  Layout transposed() const;
+  /// Broadcasts to `batch` without waiting. Shares the index, unless an axis grows between two that stay.
+  Layout expand(const Dims& batch, const Context& context = {}) const;
+  Layout to(Device device, const Context& context = {}) const;
+
+ private:
+  LayoutView view_;
+  Buffer masks_;
+  Buffer entries_;
+};
+
+/// Set algebra. Batches broadcast.
+Layout unite(const LayoutView& a, const LayoutView& b, const Context& context = {});
+Layout intersect(const LayoutView& a, const LayoutView& b, const Context& context = {});
+Layout complement(const LayoutView& layout, const Context& context = {});
+/// The blocks of a matrix product to which a pair of stored blocks contributes.
+Layout structural_product(const LayoutView& a, const LayoutView& b, const Context& context = {});
+/// Same shape, block size and blocks. Both must be on one device, which this waits for.
+bool equal(const LayoutView& a, const LayoutView& b, const Context& context = {});
+/// Fills `grid`, contiguous bool of `layout.grid_shape()`.
+void write_grid(const LayoutView& layout, const TensorView& grid, const Context& context = {});
+
+}  // namespace brickwork

@@ -1,0 +1,34 @@
+// Operations. Each checks its arguments first, writes the whole of `out` (zeros in the padding of edge
+// blocks), ignores the padding of its inputs and never waits for the device. `out` must not overlap an
+// input or itself.
+#pragma once
+
+#include <optional>
+
+#include "brickwork/block_view.h"
+#include "brickwork/context.h"
+#include "brickwork/pattern.h"
+
+namespace brickwork {
+
+/// Copies `x` into `out`, of the same dtype and matrix shape; the batch of `x` broadcasts. Either may be
+/// dense or sparse, in any layout and block size. Where `x` has no block, `out` gets the element at the
+/// host address `fill`, or zero if that is null.
+void copy(const BlockView& x, const BlockView& out, const void* fill = nullptr, const Context& context = {});
+
+/// out = a b, for any mix of dense and sparse operands with one float dtype and one block size. Only pairs
+/// of stored blocks are multiplied. The batches of `a` and `b` broadcast, and products are summed over
+/// the batch axes that `out` lacks or has as 1. So the gradients are
+/// `matmul(grad, b.transposed(), grad_a)` and `matmul(a.transposed(), grad, grad_b)`.
+void matmul(const BlockView& a, const BlockView& b, const BlockView& out, const Context& context = {});
+
+/// Softmax of `scale * values` along each row, over the stored elements that `pattern` keeps. The others,
+/// and rows with none, give 0. The pattern's batch broadcasts, and its layout may differ from `layout`.
+void softmax(const TensorView& values, const LayoutView& layout, const TensorView& out, double scale = 1.0,
+             const std::optional<PatternView>& pattern = {}, const Context& context = {});
+
+/// The gradient of softmax from its `result`. Where that is 0, `grad` has no effect and `out` is 0.
+void softmax_backward(const TensorView& grad, const TensorView& result, const LayoutView& layout,
+                      const TensorView& out, double scale = 1.0, const Context& context = {});
+
+}  // namespace brickwork

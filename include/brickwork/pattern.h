@@ -1,0 +1,57 @@
+// Which pairs of tokens attend, exactly.
+#pragma once
+
+#include <cstdint>
+
+#include "brickwork/layout.h"
+
+namespace brickwork {
+
+/// A pattern without ownership. Take it from a Pattern; only `layout` is meant for reading.
+struct PatternView {
+  /// The blocks that keep any pair.
+  LayoutView layout;
+  /// Those among them that also drop a pair.
+  LayoutView partial;
+  /// [partial.nnz, block_size, block_size / 16]; the lowest bit is the leftmost column.
+  const std::uint16_t* bits = nullptr;
+};
+
+/// A layout plus bit masks for its partly kept blocks. Immutable; builders wait for the device.
+class Pattern {
+ public:
+  /// Keeps j <= i.
+  static Pattern causal(std::int64_t tokens, int block_size, Device device = {}, const Context& context = {});
+  /// Keeps |i - j| < size.
+  static Pattern window(std::int64_t tokens, int block_size, std::int64_t size, Device device = {},
+                        const Context& context = {});
+  /// Keeps the first `count` rows and the first `count` columns.
+  static Pattern global_tokens(std::int64_t tokens, int block_size, std::int64_t count, Device device = {},
+                               const Context& context = {});
+  /// `mask` is bool [*batch, queries, keys]; true keeps a pair.
+  static Pattern from_mask(const TensorView& mask, int block_size, const Context& context = {});
+
+  /// Joins the parts that PatternView describes.
+  Pattern(Layout layout, Layout partial, Buffer bits);
+
+  PatternView view() const;
+  operator PatternView() const { return view(); }
+  const Layout& layout() const { return layout_; }
+  const Layout& partial() const { return partial_; }
+  const Buffer& bits() const { return bits_; }
+
+  Pattern to(Device device, const Context& context = {}) const;
+
+ private:
+  Layout layout_;
+  Layout partial_;
+  Buffer bits_;
+};
+
+/// Batches broadcast.
+Pattern unite(const PatternView& a, const PatternView& b, const Context& context = {});
+Pattern intersect(const PatternView& a, const PatternView& b, const Context& context = {});
+/// Fills `mask`, contiguous bool of the pattern's shape.
+void write_mask(const PatternView& pattern, const TensorView& mask, const Context& context = {});
+
+}  // namespace brickwork

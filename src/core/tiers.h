@@ -1,0 +1,11 @@
+// Kernel tiers, slowest first.
+#pragma once
+
+#include <cstdint>
+
+namespace brickwork {
+
+enum class CpuTier : std::uint8_t { kBaseline, kAvx2, kAvx512, kAvx512Bf16 };
+enum class CudaTier : std::uint8_t { kSm80, kSm90 };
+
+}  // namespace brickwork

@@ -1,0 +1,36 @@
+// What the CUDA back end offers to the operations. No CUDA header is needed to include this.
+#pragma once
+
+#include <cstddef>
+
+#include "core/problems.h"
+#include "core/queue.h"
+#include "core/tiers.h"
+
+namespace brickwork::cuda {
+
+int device_count();
+CudaTier best_built_tier();
+/// Throws for a GPU older than Ampere.
+CudaTier best_available_tier(const char* op, int device);
+
+/// Makes a device current for this thread, and returns what `leave_device` needs to undo that.
+void* enter_device(const char* op, int device);
+void leave_device(void* previous) noexcept;
+
+Buffer allocate(std::size_t bytes, int device, void* stream);
+void clear(const Queue& queue, void* memory, std::size_t bytes);
+/// Copies between any two devices; `wait` also waits for the stream.
+void transfer(const Queue& queue, void* to, const void* from, std::size_t bytes, bool wait);
+void exclusive_sum(const Queue& queue, int64_t* values, int64_t count);
+
+/// Instantiated for each step in common/*_steps.cu.
+template <class Step>
+void for_each(const Queue& queue, int64_t count, const Step& step);
+
+void copy(const Queue& queue, const CopyProblem& problem);
+void product(const Queue& queue, CudaTier tier, const ProductProblem& problem);
+void softmax(const Queue& queue, const SoftmaxProblem& problem);
+void softmax_backward(const Queue& queue, const SoftmaxProblem& problem);
+
+}  // namespace brickwork::cuda

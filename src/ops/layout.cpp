@@ -1,0 +1,131 @@
+// The Layout class: builders and views.
+#include "brickwork/layout.h"
+
+#include <utility>
+
+#include "core/layout_sources.h"
+#include "ops/checks.h"
+#include "ops/layout_builder.h"
+
+namespace brickwork {
+namespace {
+
+template <class Word>
+void mark_nonzero(const Call& call, const LayoutBuilder& builder, const TensorView& x, int block_size) {
+  const bool is_float = x.dtype >= DType::kFloat16;
+  const auto all_bits = static_cast<Word>(~Word{0});
+  call.for_each(RunPlace::count(batch_of(x.shape).product(), x.shape[-2], x.shape[-1]),
+                MarkNonzero<Word>{.rows = builder.index().rows,
+                                  .block_shift = lowest_bit(block_size),
+                                  .x = make_operand(x, builder.batch_space()),
+                                  .parts = element_size(x.dtype) / static_cast<int>(sizeof(Word)),
+                                  .value_bits = static_cast<Word>(is_float ? all_bits >> 1 : all_bits)});
+}
+
+/// The index can repeat its source batch as a whole and matrix by matrix, but not in between.
+bool expands_in_place(const Dims& source, const Dims& batch) {
+  bool source_seen = false;
+  bool grown_since = false;
+  for (int axis = 0; axis < batch.rank(); ++axis) {
+    if (source[axis] == 1) {
+      grown_since |= source_seen && batch[axis] != 1;
+    } else if (grown_since) {
+      return false;
+    } else {
+      source_seen = true;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+Layout::Layout(const LayoutView& view, Buffer masks, Buffer entries)
+    : view_(view), masks_(std::move(masks)), entries_(std::move(entries)) {
+  view_.masks = masks_.get();
+  view_.entries = entries_.get();
+}
+
+Layout Layout::from_grid(const TensorView& grid, int block_size, const std::optional<Dims>& matrix_shape,
+                         const Context& context) {
+  const Call call("Layout", grid.device, context);
+  const Checks check(call.op);
+  check.dtype("grid", grid.dtype, DType::kBool);
+  check.operand("grid", grid);
+  check.block_size(block_size);
+  const Dims whole = {Dims{grid.shape[-2], block_size}.product(), Dims{grid.shape[-1], block_size}.product()};
+  const Dims matrix = matrix_shape.value_or(whole);
+  const auto fits = [&](int axis) {
+    return matrix[axis] <= whole[axis] && matrix[axis] > whole[axis] - block_size;
+  };
+  if (matrix.rank() != 2 || !fits(0) || !fits(1)) {
+    fail(call.op, "shape is ", matrix,
+         ", expected (rows, cols) that end inside the last blocks of a grid of ", matrix_of(grid.shape),
+         " at block size ", block_size, ", which covers ", whole);
+  }
+  LayoutBuilder builder(call, with_matrix(batch_of(grid.shape), matrix[0], matrix[1]), block_size);
+  return builder.write(GridSource{make_operand(grid, builder.batch_space())}).finish();
+}
+
+Layout Layout::from_dense(const TensorView& x, int block_size, const Context& context) {
+  const Call call("Layout.from_dense", x.device, context);
+  Checks(call.op).operand("x", x);
+  LayoutBuilder builder(call, x.shape, block_size);
+  builder.clear();
+  const int word_bytes = element_size(x.dtype) / (x.dtype >= DType::kComplex64 ? 2 : 1);
+  if (word_bytes == 1) mark_nonzero<std::uint8_t>(call, builder, x, block_size);
+  if (word_bytes == 2) mark_nonzero<uint16_t>(call, builder, x, block_size);
+  if (word_bytes == 4) mark_nonzero<uint32_t>(call, builder, x, block_size);
+  if (word_bytes == 8) mark_nonzero<uint64_t>(call, builder, x, block_size);
+  return builder.finish();
+}
+
+Layout Layout::full(const Dims& shape, int block_size, Device device, const Context& context) {
+  const Call call("Layout.full", device, context);
+  Checks(call.op).matrix_shape("the layout", shape);
+  LayoutBuilder builder(call, matrix_of(shape), block_size);
+  const int64_t nnz = ceil_div(shape[-2], block_size) * ceil_div(shape[-1], block_size);
+  return builder.write(FullSource{}).finish(nnz).expand(batch_of(shape), context);
+}
+
+Layout Layout::random(const Dims& shape, int block_size, double density, uint64_t seed, Device device,
+                      const Context& context) {
+  const Call call("Layout.random", device, context);
+  const bool is_share = density >= 0 && density <= 1;
+  if (!is_share) fail(call.op, "density is ", density, ", expected a number from 0 to 1");
+  LayoutBuilder builder(call, shape, block_size);
+  const LayoutIndex index = builder.index();
+  return builder.write(RandomSource{seed, density, index.rows.lines, index.cols.lines}).finish();
+}
+
+Layout Layout::transposed() const { return {view_.transposed(), masks_, entries_}; }
+
+Layout Layout::expand(const Dims& batch, const Context& context) const {
+  constexpr const char* kOp = "Layout.expand";
+  LayoutView expanded = view_;
+  expanded.shape = with_matrix(batch, view_.shape[-2], view_.shape[-1]);
+  Checks(kOp).matrix_shape("the result", expanded.shape);
+  if (!broadcasts_to(view_.batch(), batch)) {
+    fail(kOp, "batch is ", batch, ", expected a shape that the layout's batch ", view_.batch(),
+         " broadcasts to");
+  }
+  expanded.source_batch = padded_to(view_.source_batch, batch.rank());
+  const int64_t nnz = expanded.nnz();
+  if (batch.product() != 0 && expands_in_place(expanded.source_batch, batch))
+    return {expanded, masks_, entries_};
+
+  const Call call(kOp, view_.device, context);
+  LayoutBuilder builder(call, expanded.shape, view_.block_size);
+  const Operand source = make_operand(view_, builder.batch_space());
+  return builder.write(SetSource{SetOperation::kUnite, source, source}).finish(nnz);
+}
+
+Layout Layout::to(Device device, const Context& context) const {
+  if (device == view_.device) return *this;
+  LayoutView moved = view_;
+  moved.device = device;
+  return {moved, clone("Layout.to", view_.masks, masks_bytes(view_), view_.device, device, context),
+          clone("Layout.to", view_.entries, entries_bytes(view_), view_.device, device, context)};
+}
+
+}  // namespace brickwork

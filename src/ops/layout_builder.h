@@ -1,0 +1,42 @@
+// Builds a layout's index from its row bits.
+#pragma once
+
+#include <optional>
+
+#include "core/layout_steps.h"
+#include "ops/call.h"
+
+namespace brickwork {
+
+/// Write every row word, with `write` or by marking blocks after `clear`, then call `finish`.
+class LayoutBuilder {
+ public:
+  /// Checks the shape and the block size against the limits before it allocates.
+  LayoutBuilder(const Call& call, const Dims& shape, int block_size);
+
+  /// Only the bits of its row words are usable.
+  LayoutIndex index() const { return index_of(view_); }
+  int64_t row_words() const;
+  BatchSpace batch_space() const { return {view_.batch()}; }
+
+  template <class Source>
+  LayoutBuilder& write(const Source& source) {
+    call_.for_each(row_words(), WriteRowWords<Source>{index(), source});
+    return *this;
+  }
+
+  void clear();
+
+  /// Waits for the device unless the caller knows the exact block count.
+  Layout finish(std::optional<int64_t> nnz = {});
+
+ private:
+  const Call& call_;
+  LayoutView view_;
+  Buffer masks_;
+};
+
+/// The layout without its expansion.
+LayoutView source_of(LayoutView layout);
+
+}  // namespace brickwork
