@@ -1,0 +1,24 @@
+file(GLOB portable_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.cpp)
+
+# Compiles simd/ once more, into namespace `name`, with the instruction sets that follow.
+function(brickwork_add_cpu_tier name)
+  add_library(brickwork_${name} OBJECT ${simd_sources})
+  target_link_libraries(brickwork_${name} PRIVATE brickwork_options)
+  target_compile_definitions(brickwork_${name} PRIVATE BRICKWORK_TIER=${name})
+  target_compile_options(brickwork_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_sources(brickwork PRIVATE $<TARGET_OBJECTS:brickwork_${name}>)
+endfunction()
+
+target_sources(brickwork PRIVATE ${portable_sources})
+brickwork_add_cpu_tier(baseline)
+
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" BRICKWORK_X86_64)
+if(BRICKWORK_X86_64)
+  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  brickwork_add_cpu_tier(avx2 ${avx2})
+  brickwork_add_cpu_tier(avx512 ${avx512})
+  brickwork_add_cpu_tier(avx512bf16 ${avx512} -mavx512bf16)
+endif()

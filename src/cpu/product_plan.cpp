@@ -1,0 +1,117 @@
+#include "cpu/product_plan.h"
+
+#include "cpu/tasks.h"
+
+namespace brickwork::cpu {
+namespace {
+
+// Cell products per call of the microkernel: enough to hide its start, and few enough to stay in L1.
+constexpr double kChainLength = 12;
+// What a panel of `b` should fill of the caches, and the most that a sparse one may reserve.
+constexpr double kPanelBytes = 1 << 20;
+constexpr double kMaxPanelBytes = 4 << 20;
+// Products that each packed cell should take part in, to pay for its packing.
+constexpr double kUsesOfA = 12;
+// What the sums of one task should fill, when they must outlive a slab.
+constexpr double kSumsBytes = 4 << 20;
+constexpr double kCellProductsPerThread = 256;
+
+double density_of(const Operand& operand) {
+  if (!operand.sparse) return 1;
+  const LayoutIndex& index = operand.index;
+  return static_cast<double>(index.source_nnz) /
+         (static_cast<double>(index.source_batches) * index.rows.lines * index.cols.lines);
+}
+
+int64_t cells_along(const Operand& out, int64_t elements) {
+  return ceil_div(out.sparse ? round_up(elements, out.block_size()) : elements, kCellSide);
+}
+
+/// The size of equal parts of `total` that is nearest below `wanted` and fits a CellSet.
+int part_size(int64_t total, double wanted) {
+  const auto limit = static_cast<int64_t>(clamped<double>(wanted, 1, CellSet::kCapacity));
+  return static_cast<int>(ceil_div(total, ceil_div(total, limit)));
+}
+
+/// Cuts tasks until the threads are evenly loaded. Each cut of the columns packs `a` once more, and each
+/// cut of the rows `b`, so the cheaper one is taken.
+void share_among_threads(const ProductProblem& problem, double a_density, double b_density,
+                         ProductPlan& plan) {
+  const int64_t stripes = ceil_div(plan.rows, kStripeRows);
+  while (true) {
+    const int64_t tasks = problem.batches * plan.tasks_per_matrix();
+    if (8 * tasks >= 7 * round_up(tasks, plan.threads)) return;
+    const bool can_cut_rows = plan.row_groups < stripes;
+    const bool can_cut_cols = plan.panel_cols > 2;
+    const double a_share = a_density * static_cast<double>(plan.rows) / static_cast<double>(plan.row_groups);
+    if (can_cut_rows && (!can_cut_cols || problem.out.sparse || a_share >= b_density * plan.panel_cols)) {
+      ++plan.row_groups;
+    } else if (can_cut_cols) {
+      plan.panel_cols = part_size(plan.cols, plan.panel_cols - 1);
+      plan.panels = ceil_div(plan.cols, plan.panel_cols);
+    } else {
+      return;
+    }
+  }
+}
+
+/// The most output cells that any task holds at once.
+int64_t most_sums(const ProductProblem& problem, const ProductPlan& plan) {
+  const Operand& out = problem.out;
+  if (plan.single_pass) return lesser<int64_t>(plan.rows, kStripeRows) * plan.panel_cols;
+  if (!out.sparse)
+    return lesser(plan.rows, ceil_div(plan.rows, plan.stripe_step()) * kStripeRows) * plan.panel_cols;
+  int64_t most = 0;
+  for (int64_t number = 0; number < out.index.source_batches * plan.tasks_per_matrix(); ++number) {
+    const ProductTask task = plan.task(number);
+    const Matrix source{.first_row_line = task.batch * out.index.rows.lines};
+    int64_t cells = 0;
+    for (int64_t stripe = task.first_row; stripe < plan.rows; stripe += plan.stripe_step()) {
+      for (int64_t row = stripe; row < lesser(stripe + kStripeRows, plan.rows); ++row) {
+        cells += CellSet::of_row(out, source, row, task.first_col, task.cols).size();
+      }
+    }
+    most = greater(most, cells);
+  }
+  return most;
+}
+
+}  // namespace
+
+ProductPlan plan_product(const ProductProblem& problem, int packed_bytes) {
+  const double a_density = density_of(problem.a);
+  const double b_density = density_of(problem.b);
+  const double out_density = density_of(problem.out);
+  const int cell_bytes = kCellElements * packed_bytes;
+  const int sum_bytes = kCellElements * greater(packed_bytes, 4);
+
+  ProductPlan plan;
+  plan.rows = cells_along(problem.out, problem.out.rows);
+  plan.cols = cells_along(problem.out, problem.out.cols);
+  plan.inner = ceil_div(problem.a.cols, kCellSide);
+  plan.slab_depth = part_size(plan.inner, 1.5 * kChainLength / (a_density * b_density));
+  plan.single_pass = plan.slab_depth == plan.inner && problem.terms == 1;
+
+  const double column_bytes = static_cast<double>(plan.slab_depth) * cell_bytes;
+  const double wanted_cols = greater(kPanelBytes / (column_bytes * b_density), kUsesOfA / out_density);
+  plan.panel_cols =
+      part_size(plan.cols, lesser(problem.out.sparse ? wanted_cols : kPanelBytes / (column_bytes * b_density),
+                                  kMaxPanelBytes / column_bytes));
+  plan.panels = ceil_div(plan.cols, plan.panel_cols);
+
+  const double out_cells = out_density * static_cast<double>(plan.rows) * static_cast<double>(plan.cols);
+  const double panel_sums = out_cells * sum_bytes / static_cast<double>(plan.panels);
+  plan.row_groups = plan.single_pass ? 1 : static_cast<int64_t>(panel_sums / kSumsBytes) + 1;
+
+  const double chain = a_density * b_density * static_cast<double>(plan.inner * problem.terms);
+  plan.threads =
+      threads_for(static_cast<double>(problem.batches) * out_cells * (chain + 1), kCellProductsPerThread);
+  share_among_threads(problem, a_density, b_density, plan);
+
+  plan.a_offset = most_sums(problem, plan) * sum_bytes;
+  plan.b_offset = plan.a_offset + lesser<int64_t>(plan.rows, kStripeRows) * plan.slab_depth * cell_bytes;
+  plan.scratch_bytes = plan.b_offset + int64_t{plan.panel_cols} * plan.slab_depth * cell_bytes;
+  return plan;
+}
+
+}  // namespace brickwork::cpu

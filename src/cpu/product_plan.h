@@ -1,0 +1,58 @@
+// How a product is cut into tasks. All sizes count cells (see cell_set.h).
+//
+// A task owns `panel_cols` columns of one output matrix, and every `row_groups`-th stripe of its rows. It
+// sweeps the inner axis in slabs. Each element is one running sum in the order of the inner axis, so the
+// plan has no effect on the result.
+#pragma once
+
+#include "core/problems.h"
+#include "cpu/cell_set.h"
+
+namespace brickwork::cpu {
+
+/// Rows that are packed and stored together, so that a transposed operand is touched in long runs.
+constexpr int kStripeRows = 4;
+
+/// The part of the output that one task owns.
+struct ProductTask {
+  int64_t batch;
+  int64_t first_row;
+  int64_t first_col;
+  int cols;
+};
+
+struct ProductPlan {
+  /// Of the output, with the padding of its edge blocks.
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t inner = 0;
+
+  int panel_cols = 0;
+  int slab_depth = 0;
+  int64_t panels = 0;
+  int64_t row_groups = 0;
+  /// With one slab and one term, a stripe's sums are final at once and the next stripe reuses their memory.
+  bool single_pass = false;
+
+  int threads = 1;
+  /// A task's scratch holds its sums, then a stripe of `a`, then a panel of `b`. In bytes.
+  int64_t a_offset = 0;
+  int64_t b_offset = 0;
+  int64_t scratch_bytes = 0;
+
+  BW_HOST_DEVICE int64_t tasks_per_matrix() const { return panels * row_groups; }
+  BW_HOST_DEVICE int64_t stripe_step() const { return row_groups * kStripeRows; }
+
+  BW_HOST_DEVICE ProductTask task(int64_t number) const {
+    const int64_t batch = number / tasks_per_matrix();
+    const int64_t local = number % tasks_per_matrix();
+    const int64_t first_col = local / row_groups * panel_cols;
+    return {batch, local % row_groups * kStripeRows, first_col,
+            static_cast<int>(lesser<int64_t>(panel_cols, cols - first_col))};
+  }
+};
+
+/// `packed_bytes` is the size of an element of `a` or `b` once packed.
+ProductPlan plan_product(const ProductProblem& problem, int packed_bytes);
+
+}  // namespace brickwork::cpu

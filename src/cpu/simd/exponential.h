@@ -1,0 +1,70 @@
+// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2 and a Taylor polynomial for e^r.
+#pragma once
+
+#include "cpu/simd/elements.h"
+
+namespace brickwork::cpu::BRICKWORK_TIER {
+
+template <class Real>
+struct ExpConstants;
+
+// The degree leaves a truncation error below half an ulp. The high part of ln(2) ends in enough zeros for its
+// product with n to be exact.
+template <>
+struct ExpConstants<float> {
+  using Bits = uint32_t;
+  static constexpr int kMantissaBits = 23;
+  static constexpr int kBias = 127;
+  static constexpr int kDegree = 7;
+  static constexpr float kLowest = -87.3F;
+  static constexpr float kLn2High = 0.693359375F;
+  static constexpr float kLn2Low = -2.12194440e-4F;
+};
+
+template <>
+struct ExpConstants<double> {
+  using Bits = uint64_t;
+  static constexpr int kMantissaBits = 52;
+  static constexpr int kBias = 1023;
+  static constexpr int kDegree = 13;
+  static constexpr double kLowest = -708.3;
+  static constexpr double kLn2High = 6.93147180369123816490e-01;
+  static constexpr double kLn2Low = 1.90821492927058770002e-10;
+};
+
+consteval double inverse_factorial(int n) {
+  double factorial = 1;
+  for (int i = 2; i <= n; ++i) factorial *= i;
+  return 1 / factorial;
+}
+
+/// The terms from r^kPower on, divided by r^kPower.
+template <class Real, int kPower>
+BW_HOST_DEVICE Simd<Real> taylor_tail(Simd<Real> r) {
+  constexpr auto kCoefficient = static_cast<Real>(inverse_factorial(kPower));
+  if constexpr (kPower == ExpConstants<Real>::kDegree) {
+    return splat(kCoefficient);
+  } else {
+    return taylor_tail<Real, kPower + 1>(r) * r + kCoefficient;
+  }
+}
+
+/// NaN stays NaN. Results that would be subnormal are 0.
+template <class Real>
+BW_HOST_DEVICE Simd<Real> exp_of_nonpositive(Simd<Real> x) {
+  using Constants = ExpConstants<Real>;
+  using Bits = typename Constants::Bits;
+  constexpr auto kLog2E = static_cast<Real>(1.4426950408889634074);
+  // Adding this rounds to an integer, and leaves the exponent field of 2^n in the lowest bits.
+  constexpr auto kRounder = static_cast<Real>((Bits{3} << (Constants::kMantissaBits - 1)) + Constants::kBias);
+
+  const auto underflows = x < Constants::kLowest;
+  x = underflows ? Simd<Real>{} : x;
+  const Simd<Real> shifted = x * kLog2E + kRounder;
+  const Simd<Real> n = shifted - kRounder;
+  const Simd<Real> r = x - n * Constants::kLn2High - n * Constants::kLn2Low;
+  const auto power = bits_as<Simd<Real>>(bits_as<Simd<Bits>>(shifted) << Constants::kMantissaBits);
+  return underflows ? Simd<Real>{} : taylor_tail<Real, 0>(r) * power;
+}
+
+}  // namespace brickwork::cpu::BRICKWORK_TIER

@@ -1,0 +1,51 @@
+// Which tiers this build holds and this processor runs.
+#include "cpu/backend.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace brickwork::cpu {
+
+#ifdef __x86_64__
+
+namespace {
+
+/// Not every compiler's __builtin_cpu_supports knows it.
+bool has_f16c() {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+}
+
+CpuTier detect_tier() {
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c() &&
+                    __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
+                    __builtin_cpu_supports("popcnt");
+  if (!avx2) return CpuTier::kBaseline;
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (!avx512) return CpuTier::kAvx2;
+  return __builtin_cpu_supports("avx512bf16") ? CpuTier::kAvx512Bf16 : CpuTier::kAvx512;
+}
+
+}  // namespace
+
+CpuTier best_built_tier() { return CpuTier::kAvx512Bf16; }
+
+CpuTier best_available_tier() {
+  static const CpuTier tier = detect_tier();
+  return tier;
+}
+
+#else
+
+CpuTier best_built_tier() { return CpuTier::kBaseline; }
+CpuTier best_available_tier() { return CpuTier::kBaseline; }
+
+#endif
+
+}  // namespace brickwork::cpu
