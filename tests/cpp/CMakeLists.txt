@@ -1,0 +1,14 @@
+find_package(GTest REQUIRED)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_executable(brickwork_tests ${test_sources} ${support_sources})
+# These mostly list cases, and take far longer to optimise than to run. The loops are in support/.
+set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS -O0)
+target_include_directories(brickwork_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+# The library's warnings without its private headers: the tests see only the public API.
+target_compile_options(brickwork_tests PRIVATE $<TARGET_PROPERTY:brickwork_options,INTERFACE_COMPILE_OPTIONS>)
+target_link_libraries(brickwork_tests PRIVATE brickwork::brickwork GTest::gtest_main OpenMP::OpenMP_CXX)
+
+# One entry, as the list of tests depends on the machine that runs them.
+add_test(NAME brickwork_tests COMMAND brickwork_tests --gtest_brief=1)

@@ -1,0 +1,99 @@
+#include "support/copy_case.h"
+
+namespace brickwork::test {
+namespace {
+
+constexpr std::array kOneTypePerSize = {DType::kUInt8, DType::kBFloat16, DType::kFloat32, DType::kInt64,
+                                        DType::kComplex128};
+
+class Copy : public CopyTest {
+ protected:
+  DType any_dtype() { return kOneTypePerSize[random.below(kOneTypePerSize.size())]; }
+
+  /// Dense and sparse on each side, in every transposition.
+  void sweep(CopyCase test, int block) {
+    for (int mode = 0; mode < 16; ++mode) {
+      test.x.block = (mode & 1) != 0 ? block : 0;
+      test.out.block = (mode & 2) != 0 ? block : 0;
+      test.x.transposed = (mode & 4) != 0;
+      test.out.transposed = (mode & 8) != 0;
+      test.has_fill = random.chance(0.5);
+      check(test);
+    }
+  }
+};
+
+TEST_P(Copy, EveryElementAndBlockSize) {
+  for (const DType dtype : kOneTypePerSize) {
+    for (const int block : {16, 32, 64, 128}) {
+      const int across = block < 64 ? 3 : 2;
+      for (const int cut : {0, 8, 3}) {
+        if (block == 128 && cut == 8) continue;
+        sweep({.shape = {2 * block - cut, across * block - cut}, .dtype = dtype}, block);
+      }
+    }
+  }
+}
+
+TEST_P(Copy, LargerBlocks) {
+  sweep({.shape = {264, 512}, .dtype = DType::kFloat16}, 256);
+  sweep({.shape = {130, 515}, .dtype = DType::kUInt8}, 512);
+}
+
+TEST_P(Copy, TinyAndEmptySizes) {
+  for (const Dims& shape :
+       {Dims{1, 1}, Dims{1, 37}, Dims{37, 1}, Dims{3, 5}, Dims{0, 20}, Dims{20, 0}, Dims{0, 20, 20}}) {
+    for (const int block : {16, 64}) sweep({.shape = shape, .dtype = any_dtype()}, block);
+  }
+}
+
+TEST_P(Copy, ManyBlocksInARow) {
+  sweep({.shape = {20, 4200}, .dtype = DType::kFloat32}, 16);
+  sweep({.shape = {2, 136, 1104}, .dtype = DType::kBFloat16}, 32);
+}
+
+TEST_P(Copy, BetweenBlockSizes) {
+  for (const int from : {16, 32, 128, 256}) {
+    for (const int to : {16, 64, 256}) {
+      for (const bool transposed : {false, true}) {
+        check({.shape = {275, 296},
+               .dtype = any_dtype(),
+               .x = {.block = from, .transposed = transposed},
+               .out = {.block = to},
+               .has_fill = random.chance(0.5)});
+      }
+    }
+  }
+}
+
+TEST_P(Copy, LayoutWithoutBlocks) {
+  const Storage empty{.blocks = [](int64_t, int64_t, int64_t) { return false; }};
+  sweep({.shape = {2, 40, 50}, .x = empty}, 16);
+  sweep({.shape = {2, 40, 50}, .out = empty}, 16);
+}
+
+TEST_P(Copy, BatchesBroadcastAndExpand) {
+  const Dims shape = {2, 3, 2, 24, 40};
+  for (const Dims& batch : {Dims{}, Dims{2}, Dims{2, 1, 1}, Dims{3, 1}, Dims{2, 1, 2}}) {
+    sweep({.shape = shape, .dtype = any_dtype(), .x_batch = batch}, 16);
+    sweep(
+        {.shape = shape, .dtype = any_dtype(), .x = {.source_batch = batch}, .out = {.source_batch = batch}},
+        16);
+  }
+}
+
+TEST_P(Copy, IrregularMemory) {
+  for (const Memory memory : {Memory::kPitched, Memory::kMisaligned, Memory::kStrided, Memory::kColumnMajor,
+                              Memory::kReversed, Memory::kRepeated, Memory::kOneElement}) {
+    for (const DType dtype : kOneTypePerSize) {
+      sweep({.shape = {2, 48, 37}, .dtype = dtype, .x = {.memory = memory}}, 32);
+      if (memory < Memory::kRepeated)
+        sweep({.shape = {2, 37, 48}, .dtype = dtype, .out = {.memory = memory}}, 32);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Copy, testing::ValuesIn(all_tiers()), tier_name);
+
+}  // namespace
+}  // namespace brickwork::test

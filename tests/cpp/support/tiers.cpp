@@ -1,0 +1,43 @@
+#include "support/tiers.h"
+
+#include <cstring>
+#include <memory>
+
+namespace brickwork::test {
+namespace {
+
+class PoisonedAllocator final : public Allocator {
+ public:
+  Buffer allocate(std::size_t bytes, Device device, void* /*stream*/) override {
+    const Tensor host({static_cast<std::int64_t>(bytes)}, DType::kUInt8);
+    std::memset(host.view().data, 0xFF, bytes);
+    const auto owner = std::make_shared<Tensor>(device.is_cuda() ? host.to(device) : host);
+    return {owner, owner->view().data};
+  }
+};
+
+}  // namespace
+
+std::vector<Tier> all_tiers() {
+  std::vector<Device> devices = {Device::cpu()};
+  if (cuda_device_count() > 0) devices.push_back(Device::cuda());
+  std::vector<Tier> tiers;
+  for (const Device device : devices) {
+    for (const std::string& name : available_tiers(device)) tiers.push_back({device, name});
+  }
+  return tiers;
+}
+
+std::string tier_name(const testing::TestParamInfo<Tier>& info) { return info.param.name; }
+
+Context poisoned_context() {
+  static PoisonedAllocator allocator;
+  return {.allocator = &allocator};
+}
+
+bool OnTier::failed_enough() {
+  constexpr int kMaxFailures = 6;
+  return testing::UnitTest::GetInstance()->current_test_info()->result()->total_part_count() >= kMaxFailures;
+}
+
+}  // namespace brickwork::test
