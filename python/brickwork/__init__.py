@@ -1,0 +1,30 @@
+"""Block-sparse tensor operations for PyTorch, on CPUs and NVIDIA GPUs."""
+
+# PyTorch comes first, so that the extension shares its OpenMP runtime and thread count.
+import torch as _torch
+
+from brickwork import _C, nn, patterns
+from brickwork._block_tensor import BlockTensor
+from brickwork._info import info
+from brickwork._layout import Layout
+from brickwork._ops.convert import to_sparse
+from brickwork._ops.matmul import matmul
+from brickwork._ops.prune import prune
+from brickwork._ops.softmax import softmax
+from brickwork._pattern import Pattern
+
+__all__ = [
+    "BlockTensor",
+    "Layout",
+    "Pattern",
+    "info",
+    "matmul",
+    "nn",
+    "patterns",
+    "prune",
+    "softmax",
+    "to_sparse",
+]
+__version__: str = _C.version()
+
+_torch.serialization.add_safe_globals([BlockTensor, Layout, Pattern, nn.SparseLinear])

@@ -1,0 +1,80 @@
+"""Checks of what C++ cannot see: Python types, and shapes that are needed before a call."""
+
+import numbers
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Shape = tuple[int, ...]
+
+FORMAT_VERSION = 1
+"""Of the pickled state of every class in the package."""
+
+
+def wrong_type(op: str, name: str, value: object, expected: str) -> TypeError:
+    return TypeError(f"{op}: {name} is of type {type(value).__name__}, expected {expected}")
+
+
+def check_type(op: str, name: str, value: object, expected: type) -> None:
+    if not isinstance(value, expected):
+        raise wrong_type(op, name, value, f"a {expected.__name__}")
+
+
+def as_integer(op: str, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise wrong_type(op, name, value, "an integer")
+    return operator.index(value)
+
+
+def as_shape(op: str, name: str, value: object) -> Shape:
+    if not isinstance(value, Sequence):
+        raise wrong_type(op, name, value, "a sequence of integers")
+    return tuple(as_integer(op, f"a size in {name}", size) for size in value)
+
+
+def as_real(op: str, name: str, value: object) -> float:
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise wrong_type(op, name, value, "a real number")
+    return float(value)
+
+
+def check_matrix(op: str, name: str, shape: Shape) -> None:
+    if len(shape) < 2:
+        raise ValueError(f"{op}: {name} has shape {tuple(shape)}, expected at least 2 dimensions")
+
+
+def check_same(op: str, what: str, name: str, actual: object, other_name: str, expected: object) -> None:
+    """`what` is a property such as "device"."""
+    if actual != expected:
+        raise ValueError(f"{op}: {name} has {what} {actual}, expected {expected} to match {other_name}")
+
+
+def common_batch(op: str, name: str, batch: Shape, other_name: str, other: Shape) -> Shape:
+    """The shape that two batch shapes broadcast to."""
+    if not other:
+        return batch
+    if not batch or batch == other:
+        return other
+    rank = max(len(batch), len(other))
+    sizes = []
+    for size, other_size in zip(padded_to(batch, rank), padded_to(other, rank), strict=True):
+        if size != other_size and size != 1 and other_size != 1:
+            raise ValueError(
+                f"{op}: {name} has batch shape {tuple(batch)}, "
+                f"expected one that broadcasts with {tuple(other)} of {other_name}"
+            )
+        sizes.append(other_size if size == 1 else size)
+    return tuple(sizes)
+
+
+def padded_to(shape: Shape, rank: int) -> Shape:
+    """`shape` with ones in front, up to `rank` axes."""
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def check_format(op: str, state: Mapping[str, Any]) -> None:
+    if state.get("version") != FORMAT_VERSION:
+        raise ValueError(
+            f"{op}: the saved state has format version {state.get('version')}, expected {FORMAT_VERSION}; "
+            "a newer brickwork may read it"
+        )

@@ -1,0 +1,29 @@
+"""Where and how the index tensors of layouts and patterns are made."""
+
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
+
+import torch
+
+DeviceLike = torch.device | str | int
+
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def build_index(builder: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+    """Runs `builder` outside inference mode, whose tensors could never be trained with."""
+    if not torch.is_inference_mode_enabled():
+        return builder(*arguments)
+    with torch.inference_mode(False):
+        return builder(*arguments)
+
+
+def index_device(op: str, device: DeviceLike | None) -> torch.device:
+    """`device` with its number. None is PyTorch's default, or the CPU while that is meta."""
+    resolved = torch.empty(0, device=device).device
+    if resolved.type in ("cpu", "cuda"):
+        return resolved
+    if device is None and resolved.type == "meta":
+        return torch.device("cpu")
+    raise ValueError(f"{op}: device is {resolved}, expected the CPU or a CUDA device")

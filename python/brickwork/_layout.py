@@ -1,0 +1,282 @@
+"""Which blocks of a batch of matrices exist."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brickwork import _C
+from brickwork._checks import (
+    FORMAT_VERSION,
+    Shape,
+    as_integer,
+    as_real,
+    as_shape,
+    check_format,
+    check_same,
+    check_type,
+    padded_to,
+)
+from brickwork._index import DeviceLike, build_index, index_device
+from brickwork._picture import draw
+
+LayoutParts = tuple[Tensor, Tensor, Shape, int, Shape, bool]
+
+
+class Layout:
+    """Which blocks of a batch of matrices exist. Immutable; holds its index on one device.
+
+    Building a layout waits for the device once. Using one never does.
+
+    Args:
+        grid: bool `[*batch, block_rows, block_cols]`; True marks a stored block. It is not kept.
+        block_size: 16, 32, 64, 128 or a larger power of two.
+        shape: `(rows, cols)` in elements, if the last blocks are only partly used. The batch may precede it.
+    """
+
+    __module__ = "brickwork"
+
+    def __init__(self, grid: Tensor, block_size: int, shape: Sequence[int] | None = None) -> None:
+        check_type("Layout", "grid", grid, Tensor)
+        block_size = as_integer("Layout", "block_size", block_size)
+        matrix = None if shape is None else as_shape("Layout", "shape", shape)
+        if matrix is not None and matrix[:-2] == grid.shape[:-2]:
+            matrix = matrix[-2:]
+        self._assign(build_index(_C.layout_from_grid, grid, block_size, matrix))
+
+    def _assign(self, parts: LayoutParts) -> None:
+        # The binding reads these six by name. They are the fields of the C++ LayoutView.
+        self._masks, self._entries, self._shape, self._block_size, self._source_batch, self._swapped = parts
+        self._repeats = 1
+        for axis, size in enumerate(self._source_batch):
+            if size == 1:
+                self._repeats *= self._shape[axis]
+
+    @staticmethod
+    def _from_parts(parts: LayoutParts) -> Layout:
+        layout = object.__new__(Layout)
+        layout._assign(parts)
+        return layout
+
+    def _view(self, shape: Shape, source_batch: Shape, swapped: bool) -> Layout:
+        return Layout._from_parts(
+            (self._masks, self._entries, shape, self._block_size, source_batch, swapped)
+        )
+
+    @staticmethod
+    def from_dense(x: Tensor, block_size: int) -> Layout:
+        """The blocks of `x`, `[*batch, rows, cols]`, that hold anything but zero. NaN counts."""
+        op = "Layout.from_dense"
+        check_type(op, "x", x, Tensor)
+        return Layout._from_parts(
+            build_index(_C.layout_from_dense, x, as_integer(op, "block_size", block_size))
+        )
+
+    @staticmethod
+    def full(shape: Sequence[int], block_size: int, *, device: DeviceLike | None = None) -> Layout:
+        """Every block of `shape`, which is `(*batch, rows, cols)` in elements."""
+        op = "Layout.full"
+        sizes = as_shape(op, "shape", shape)
+        block_size = as_integer(op, "block_size", block_size)
+        return Layout._from_parts(build_index(_C.layout_full, sizes, block_size, index_device(op, device)))
+
+    @staticmethod
+    def random(
+        shape: Sequence[int],
+        block_size: int,
+        density: float,
+        generator: torch.Generator | None = None,
+        *,
+        device: DeviceLike | None = None,
+    ) -> Layout:
+        """Each block of `shape`, which is `(*batch, rows, cols)` in elements, with probability `density`.
+
+        One seed is drawn from `generator`, by default PyTorch's CPU generator. A seed gives the same layout
+        on every device.
+        """
+        op = "Layout.random"
+        sizes = as_shape(op, "shape", shape)
+        block_size = as_integer(op, "block_size", block_size)
+        density = as_real(op, "density", density)
+        if generator is not None:
+            check_type(op, "generator", generator, torch.Generator)
+        seed_device = "cpu" if generator is None else generator.device
+        seed = int(torch.randint(2**63 - 1, (), generator=generator, device=seed_device))
+        parts = build_index(_C.layout_random, sizes, block_size, density, seed, index_device(op, device))
+        return Layout._from_parts(parts)
+
+    @property
+    def shape(self) -> torch.Size:
+        """`(*batch, rows, cols)` in elements."""
+        return torch.Size(self._shape)
+
+    @property
+    def block_size(self) -> int:
+        """The side of a block, in elements."""
+        return self._block_size
+
+    @property
+    def device(self) -> torch.device:
+        """Where the index is."""
+        return self._masks.device
+
+    @property
+    def nnz(self) -> int:
+        """The number of stored blocks over the whole batch."""
+        # A tensor size, so that compiled code is not specialised on it.
+        return self._entries.shape[0] * self._repeats
+
+    @property
+    def density(self) -> float:
+        """The share of blocks that are stored; 0 for a grid without cells."""
+        return self.nnz / max(math.prod(self._grid_shape), 1)
+
+    @property
+    def grid(self) -> Tensor:
+        """A new bool tensor `[*batch, block_rows, block_cols]`, True where a block is stored."""
+        grid = torch.empty(self._grid_shape, dtype=torch.bool, device=self.device)
+        _C.write_grid(grid, self)
+        return grid
+
+    @property
+    def mT(self) -> Layout:
+        """The layout of the transposed matrices. Shares the index."""
+        shape = self._shape
+        return self._view((*shape[:-2], shape[-1], shape[-2]), self._source_batch, not self._swapped)
+
+    @property
+    def _grid_shape(self) -> Shape:
+        *batch, rows, cols = self._shape
+        return (*batch, -(-rows // self._block_size), -(-cols // self._block_size))
+
+    @property
+    def _values_shape(self) -> Shape:
+        return (self.nnz, self._block_size, self._block_size)
+
+    @property
+    def _has_padding(self) -> bool:
+        return self._shape[-2] % self._block_size != 0 or self._shape[-1] % self._block_size != 0
+
+    @property
+    def _source(self) -> Layout:
+        """This layout before it was expanded."""
+        return self._view(self._source_batch + self._shape[-2:], self._source_batch, self._swapped)
+
+    def to(self, device: DeviceLike) -> Layout:
+        """This layout on `device`; itself if it is there already."""
+        target = index_device("Layout.to", device)
+        if target == self.device:
+            return self
+        masks, entries = (build_index(index.to, target) for index in (self._masks, self._entries))
+        return Layout._from_parts(
+            (masks, entries, self._shape, self._block_size, self._source_batch, self._swapped)
+        )
+
+    def expand(self, *batch: int | Sequence[int]) -> Layout:
+        """This layout broadcast to the batch shape `batch`, where -1 keeps a size. Never waits.
+
+        The index is shared, unless an axis grows between two that the layout already fills.
+        """
+        given = batch[0] if len(batch) == 1 and isinstance(batch[0], Sequence) else batch
+        sizes = list(as_shape("Layout.expand", "batch", given))
+        for axis in range(-min(len(sizes), len(self._shape) - 2), 0):
+            if sizes[axis] == -1:
+                sizes[axis] = self._shape[axis - 2]
+        return self._expand(tuple(sizes))
+
+    def _expand(self, batch: Shape) -> Layout:
+        if batch == self._shape[:-2]:
+            return self
+        source = padded_to(self._source_batch, len(batch))
+        # The common case stays in Python, where torch.compile can follow it. C++ checks and builds the rest.
+        if _expands_in_place(source, padded_to(self._shape[:-2], len(batch)), batch):
+            return self._view(tuple(batch) + self._shape[-2:], source, self._swapped)
+        return Layout._from_parts(build_index(_C.layout_expand, self, tuple(batch)))
+
+    def __or__(self, other: Layout) -> Layout:
+        """The blocks in either layout. Batches broadcast."""
+        if not isinstance(other, Layout):
+            return NotImplemented
+        return Layout._from_parts(build_index(_C.layout_union, self, other))
+
+    def __and__(self, other: Layout) -> Layout:
+        """The blocks in both layouts. Batches broadcast."""
+        if not isinstance(other, Layout):
+            return NotImplemented
+        return Layout._from_parts(build_index(_C.layout_intersection, self, other))
+
+    def __invert__(self) -> Layout:
+        """The blocks that are not stored."""
+        return Layout._from_parts(build_index(_C.layout_complement, self))
+
+    def __matmul__(self, other: Layout) -> Layout:
+        """The blocks of a matrix product to which a pair of stored blocks contributes."""
+        if not isinstance(other, Layout):
+            return NotImplemented
+        return Layout._from_parts(build_index(_C.layout_product, self, other))
+
+    def __eq__(self, other: object) -> bool:
+        """Same shape, block size and blocks, on one device. May wait for it, unless the index is shared."""
+        if not isinstance(other, Layout):
+            return NotImplemented
+        if self._shape != other._shape or self._block_size != other._block_size:
+            return False
+        if (
+            self._masks is other._masks
+            and self._swapped == other._swapped
+            and self._source_batch == other._source_batch
+        ):
+            return True
+        return _C.layout_equal(self, other)
+
+    def __hash__(self) -> int:
+        return hash((self._shape, self._block_size, self.nnz))
+
+    def __repr__(self) -> str:
+        return (
+            f"Layout(shape={self._shape}, block_size={self._block_size}, nnz={self.nnz}, "
+            f"density={self.density:.3g}, device='{self.device}')"
+        )
+
+    def __str__(self) -> str:
+        """The summary, and a picture of the first matrix."""
+        if 0 in self._shape:
+            return repr(self)
+        return f"{self!r}\n{draw(self._source.grid[(0,) * len(self._source_batch)])}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "grid": self._source.grid,
+            "block_size": self._block_size,
+            "shape": self._shape,
+            "nnz": self.nnz,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("Layout", state)
+        shape = as_shape("Layout", "the saved shape", state["shape"])
+        layout = Layout(state["grid"], state["block_size"], shape[-2:])._expand(shape[:-2])
+        check_same("Layout", "block count", "the saved grid", layout.nnz, "the saved layout", state["nnz"])
+        self.__dict__.update(layout.__dict__)
+
+
+def _expands_in_place(source: Shape, current: Shape, batch: Shape) -> bool:
+    """Whether an index built for `source` serves `batch`. It repeats its batch whole, or matrix by matrix."""
+    if len(current) != len(batch):
+        return False
+    source_seen = grown_since = False
+    for axis, size in enumerate(batch):
+        if size < 1 or (current[axis] != 1 and current[axis] != size):
+            return False
+        if source[axis] != 1:
+            if grown_since:
+                return False
+            source_seen = True
+        elif source_seen and size != 1:
+            grown_since = True
+    return True

@@ -1,0 +1,1 @@
+"""The public functions: they check types, settle shapes and layouts, and call the primitives."""

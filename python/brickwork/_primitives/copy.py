@@ -1,0 +1,52 @@
+"""Copying a matrix between dense and sparse storage, or between layouts. Its adjoint is the copy back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brickwork import _C
+from brickwork._dispatch import define_kernel, needs_autograd
+from brickwork._layout import Layout
+from brickwork._primitives.operand import new_output, operand_shape
+
+
+def copy(
+    x: Tensor, layout: Layout | None, transposed: bool, out_layout: Layout | None, fill: complex = 0
+) -> Tensor:
+    """The operand stored in `out_layout`, which has its shape, or densely. Absent blocks read as `fill`."""
+    run = _Copy.apply if needs_autograd(x) else _kernel
+    return run(x, layout, transposed, out_layout, fill)
+
+
+def _allocate(
+    x: Tensor, layout: Layout | None, transposed: bool, out_layout: Layout | None, _fill: complex
+) -> Tensor:
+    return new_output(x, out_layout, operand_shape(x, layout, transposed))
+
+
+def _launch(
+    out: Tensor, x: Tensor, layout: Layout | None, transposed: bool, out_layout: Layout | None, fill: complex
+) -> None:
+    element = None if fill == 0 else torch.full((), fill, dtype=x.dtype, device="cpu")
+    _C.copy(out, x, layout, transposed, out_layout, element)
+
+
+_kernel = define_kernel(
+    "copy(Tensor x, Layout? layout, bool transposed, Layout? out_layout, Scalar fill) -> Tensor",
+    _allocate,
+    _launch,
+)
+
+
+class _Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, layout: Layout | None, transposed: bool, out_layout: Layout | None, fill: complex
+    ) -> Tensor:
+        ctx.layout, ctx.transposed, ctx.out_layout = layout, transposed, out_layout
+        return _kernel(x, layout, transposed, out_layout, fill)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return copy(grad, ctx.out_layout, ctx.transposed, ctx.layout), None, None, None, None

@@ -1,0 +1,5 @@
+"""Modules with block-sparse weights."""
+
+from brickwork.nn._linear import SparseLinear
+
+__all__ = ["SparseLinear"]

@@ -1,0 +1,58 @@
+// Python objects to views, and layouts and patterns back to their parts.
+#pragma once
+
+#include <optional>
+
+#include "brickwork/brickwork.h"
+#include "python/torch_bridge.h"
+
+namespace brickwork::python {
+
+/// Reads the arguments of one call. A view lives as long as the object that it came from.
+class Reader {
+ public:
+  /// An operation that only moves elements also takes dtypes unknown to C++, as integers of their size.
+  enum class Use : std::uint8_t { kArithmetic, kMovement };
+
+  explicit Reader(const char* op, Use use = Use::kArithmetic) : op_(op), use_(use) {}
+
+  TensorView tensor(const char* name, nb::handle tensor) const;
+  /// `layout` is None for a dense operand.
+  BlockView operand(const char* name, nb::handle values, nb::handle layout, bool transposed = false) const;
+  /// From the private attributes of a brickwork.Layout or a brickwork.Pattern.
+  LayoutView layout(nb::handle layout) const;
+  Layout owned_layout(nb::handle layout) const;
+  PatternView pattern(nb::handle pattern) const;
+  /// From a tuple of integers.
+  Dims dims(nb::handle tuple) const;
+  /// From a torch.device, which has an index unless it is the CPU.
+  Device device(nb::handle device) const;
+
+ private:
+  struct Bytes {
+    const void* data;
+    Device device;
+    std::int64_t rows;
+    std::size_t size;
+  };
+
+  Bytes index_bytes(nb::handle tensor) const;
+
+  const char* op_;
+  Use use_;
+};
+
+/// (masks, entries, shape, block_size, source_batch, swapped). `entries` has one row for each source block.
+nb::tuple parts_of(const Layout& layout);
+/// (parts of the layout, parts of the partial layout, bits)
+nb::tuple parts_of(const Pattern& pattern);
+
+/// Calls `function(context)` without the GIL, with PyTorch's current stream and allocator.
+template <class Function>
+auto run_on(Device device, const Function& function) {
+  const Context context = torch_context(device);
+  const nb::gil_scoped_release unlocked;
+  return function(context);
+}
+
+}  // namespace brickwork::python

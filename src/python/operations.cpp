@@ -1,0 +1,60 @@
+// The operations. Each takes its output first, then the arguments of its torch.library operator.
+#include "python/bindings.h"
+
+namespace brickwork::python {
+namespace {
+
+/// `fill` is None or a CPU tensor of one element.
+void call_copy(nb::handle out, nb::handle x, nb::handle layout, bool transposed, nb::handle out_layout,
+               nb::handle fill) {
+  const Reader read("copy", Reader::Use::kMovement);
+  const BlockView from = read.operand("x", x, layout, transposed);
+  const BlockView to = read.operand("out", out, out_layout);
+  const void* element = fill.is_none() ? nullptr : read.tensor("fill", fill).data;
+  run_on(from.values.device, [&](const Context& on) { copy(from, to, element, on); });
+}
+
+void call_matmul(nb::handle out, nb::handle a, nb::handle a_layout, bool a_transposed, nb::handle b,
+                 nb::handle b_layout, bool b_transposed, nb::handle out_layout, bool allow_tf32) {
+  const Reader read("matmul");
+  const BlockView left = read.operand("a", a, a_layout, a_transposed);
+  const BlockView right = read.operand("b", b, b_layout, b_transposed);
+  const BlockView product = read.operand("out", out, out_layout);
+  run_on(left.values.device, [&](Context on) {
+    on.allow_tf32 = allow_tf32;
+    matmul(left, right, product, on);
+  });
+}
+
+void call_softmax(nb::handle out, nb::handle values, nb::handle layout, double scale, nb::handle pattern) {
+  const Reader read("softmax");
+  const TensorView scores = read.tensor("values", values);
+  const LayoutView blocks = read.layout(layout);
+  const TensorView result = read.tensor("out", out);
+  const auto kept = pattern.is_none() ? std::nullopt : std::optional(read.pattern(pattern));
+  run_on(scores.device, [&](const Context& on) { softmax(scores, blocks, result, scale, kept, on); });
+}
+
+void call_softmax_backward(nb::handle out, nb::handle grad, nb::handle result, nb::handle layout,
+                           double scale) {
+  const Reader read("softmax_backward");
+  const TensorView incoming = read.tensor("grad", grad);
+  const TensorView weights = read.tensor("result", result);
+  const LayoutView blocks = read.layout(layout);
+  const TensorView outgoing = read.tensor("out", out);
+  run_on(weights.device,
+         [&](const Context& on) { softmax_backward(incoming, weights, blocks, outgoing, scale, on); });
+}
+
+}  // namespace
+
+void bind_operations(nb::module_& module) {
+  const auto given = nb::arg();
+  const auto optional = nb::arg().none();
+  module.def("copy", &call_copy, given, given, optional, given, optional, optional);
+  module.def("matmul", &call_matmul, given, given, optional, given, given, optional, given, optional, given);
+  module.def("softmax", &call_softmax, given, given, given, given, optional);
+  module.def("softmax_backward", &call_softmax_backward);
+}
+
+}  // namespace brickwork::python

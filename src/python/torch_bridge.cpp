@@ -1,0 +1,98 @@
+#include "python/torch_bridge.h"
+
+#include "core/fail.h"
+
+namespace brickwork::python {
+namespace {
+
+/// These references are never dropped, since static destructors run after the interpreter has ended.
+struct Torch {
+  const dlpack::ExchangeTable* exchange = nullptr;
+  nb::handle tensor_type;
+  nb::handle device_type;
+  nb::handle empty;
+  nb::handle uint8;
+};
+
+Torch torch;
+
+/// The deleter of a buffer: owns one reference. Operations drop their scratch without the GIL.
+struct TensorOwner {
+  nb::handle tensor;
+
+  void operator()(void* /*data*/) const {
+    const nb::gil_scoped_acquire gil;
+    tensor.dec_ref();
+  }
+};
+
+class TorchAllocator final : public Allocator {
+ public:
+  /// PyTorch allocates on its current stream, which is the one in every context made here.
+  Buffer allocate(std::size_t bytes, Device device, void* /*stream*/) override {
+    const nb::gil_scoped_acquire gil;
+    const nb::object place =
+        device.is_cuda() ? torch.device_type("cuda", device.index) : torch.device_type("cpu");
+    const nb::object tensor = torch.empty(bytes, nb::arg("dtype") = torch.uint8, nb::arg("device") = place);
+    const auto memory = tensor.type().is(torch.tensor_type) ? describe(tensor) : std::nullopt;
+    if (!memory || (memory->data == nullptr && bytes != 0)) {
+      fail<Error>("allocate", "torch.empty gave a tensor without memory; build layouts and patterns outside ",
+                  "fake tensor modes and torch.func transforms");
+    }
+    return buffer_of(tensor, memory->data);
+  }
+};
+
+const dlpack::ExchangeTable* find_exchange_table(nb::handle tensor_type) {
+  const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
+  if (capsule.is_none()) throw nb::import_error("brickwork needs PyTorch 2.10 or later");
+  const auto* table =
+      static_cast<const dlpack::ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (table == nullptr) throw nb::python_error();
+  while (table != nullptr && table->major_version != dlpack::kMajorVersion) table = table->previous;
+  if (table == nullptr || table->view_tensor == nullptr) {
+    throw nb::import_error("brickwork needs a PyTorch that offers version 1 of DLPack's exchange table");
+  }
+  return table;
+}
+
+}  // namespace
+
+void import_torch() {
+  const nb::module_ module = nb::module_::import_("torch");
+  const auto keep = [&](const char* name) { return nb::getattr(module, name).release(); };
+  torch.tensor_type = keep("Tensor");
+  torch.device_type = keep("device");
+  torch.empty = keep("empty");
+  torch.uint8 = keep("uint8");
+  torch.exchange = find_exchange_table(torch.tensor_type);
+}
+
+std::optional<dlpack::Tensor> describe(nb::handle object) {
+  if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) == 0) {
+    return std::nullopt;
+  }
+  dlpack::Tensor view{};
+  if (torch.exchange->view_tensor(object.ptr(), &view) == 0) return view;
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+Context torch_context(Device device) {
+  static TorchAllocator allocator;
+  Context context{.allocator = &allocator};
+  if (device.is_cuda() && torch.exchange->current_stream(dlpack::kCuda, device.index, &context.stream) != 0) {
+    throw nb::python_error();
+  }
+  return context;
+}
+
+Buffer buffer_of(nb::handle tensor, const void* data) {
+  return {const_cast<void*>(data), TensorOwner{tensor.inc_ref()}};
+}
+
+nb::object tensor_of(const Buffer& buffer) {
+  return nb::borrow(std::get_deleter<TensorOwner>(buffer)->tensor);
+}
+
+}  // namespace brickwork::python

@@ -1,0 +1,109 @@
+"""Streams, graphs, devices and TF32."""
+
+import threading
+
+import pytest
+import torch
+
+import brickwork as bw
+from reference import assert_exact, each_dtype
+
+
+def make_step(device, dtype):
+    """Inputs, and a function of them that runs every kernel forward and backward, some with scratch."""
+    pattern = bw.patterns.causal(200, 32, device=device)
+    weight = bw.prune(torch.randn(50, 64, dtype=dtype, device=device), 16, density=0.5)
+
+    def step(inputs):
+        leaf = inputs.detach().requires_grad_()
+        q, k, v = leaf
+        weights = bw.softmax(bw.matmul(q, k.mT, pattern.layout), scale=0.125, pattern=pattern)
+        weights = bw.to_sparse((weights + weights).to_dense(), pattern.layout)
+        result = bw.matmul(weights.mT, weights, pattern.layout) @ v @ weight.mT
+        return result.detach(), *torch.autograd.grad(result.sum(), leaf)
+
+    return torch.randn(3, 2, 200, 64, dtype=dtype, device=device), step
+
+
+def assert_all_exact(actual, expected):
+    for got, wanted in zip(actual, expected, strict=True):
+        assert_exact(got, wanted)
+
+
+def test_operations_use_the_current_stream(gpu):
+    data, step = make_step(gpu, torch.bfloat16)
+    expected, expected_layout = step(data), bw.Layout.from_dense(data, 16)
+    first, second = torch.zeros_like(data), torch.zeros_like(data)
+    side = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        # Fills this stream's pool, since a new allocation from the driver may wait for the producer.
+        step(first)
+        torch.cuda._sleep(100_000_000)
+        actual = step(first.copy_(data))
+        torch.cuda._sleep(20_000_000)
+        layout = bw.Layout.from_dense(second.copy_(data), 16)
+    side.synchronize()
+    assert_all_exact(actual, expected)
+    assert layout == expected_layout
+
+
+@each_dtype([torch.bfloat16, torch.float32])
+def test_a_graph_replays_on_new_inputs(gpu, dtype):
+    """Capture also fails if any operation waits for the device."""
+    inputs, step = make_step(gpu, dtype)
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(inputs)
+    side.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step(inputs)
+    for _ in range(2):
+        inputs.normal_()
+        graph.replay()
+        assert_all_exact(captured, step(inputs))
+
+
+def test_a_new_thread_needs_no_set_up(gpu):
+    inputs, step = make_step(gpu, torch.bfloat16)
+    expected, results = step(inputs), []
+    thread = threading.Thread(target=lambda: results.extend(step(inputs)))
+    thread.start()
+    thread.join()
+    assert_all_exact(results, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_operands_on_a_device_that_is_not_current(gpu):
+    inputs, step = make_step(torch.device("cuda", 1), torch.bfloat16)
+    with torch.cuda.device(1):
+        expected = step(inputs)
+    assert_all_exact(step(inputs), expected)
+    assert torch.cuda.current_device() == gpu.index
+
+
+def test_running_out_of_memory_is_the_usual_error(gpu):
+    with pytest.raises(torch.OutOfMemoryError):
+        bw.Layout.full((2**28, 2**28), 16, device=gpu)
+
+
+TF32_SWITCHES = {
+    "precision": lambda: torch.set_float32_matmul_precision("high"),
+    "allow_tf32": lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+    "fp32_precision": lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+}
+
+
+@pytest.mark.parametrize("switch", TF32_SWITCHES)
+def test_tf32_only_where_pytorch_allows_it(gpu, switch):
+    # TF32 keeps 10 bits after the point.
+    x = torch.full((128, 128), 1 + 2**-14, device=gpu)
+    identity = bw.to_sparse(torch.eye(128, device=gpu), bw.Layout.full((128, 128), 32, device=gpu))
+    assert torch.equal(identity @ x, x)
+    TF32_SWITCHES[switch]()
+    try:
+        assert (identity @ x == 1).all()
+    finally:
+        torch.set_float32_matmul_precision("highest")
