@@ -1,0 +1,117 @@
+// Passes along the rows of a sparse matrix. A team of 8 to 256 lanes walks one row in vectors of 16 bytes,
+// or 2 or 4 rows where a block is so narrow that it takes that many to fill a 128-byte line.
+#pragma once
+
+#include <bit>
+
+#include "core/operand.h"
+#include "cuda/common/numeric.cuh"
+
+namespace brickwork::cuda {
+
+constexpr int kRowThreads = 256;
+constexpr int kLineVectors = 8;
+
+struct RowTeams {
+  int size;
+  /// Vectors in one row of a block, and in the team's rows of a block.
+  int row_shift;
+  int piece_shift;
+  int64_t count;
+
+  /// Sizes teams so that most rows take at most `vectors_per_lane`.
+  RowTeams(const char* op, const Operand& x, int64_t batches, int element_bytes, int vectors_per_lane) {
+    // Offsets inside a block row count vectors in 32 bits, which saves the registers for its values.
+    const int64_t longest = lesser<int64_t>(x.index.source_nnz, x.index.cols.lines) << (2 * x.block_shift);
+    if (longest > (int64_t{kVectorBytes} << 32) / element_bytes) {
+      fail(op, "a block row may hold ", longest * element_bytes, " bytes, expected at most 64 GiB on a GPU");
+    }
+    row_shift = x.block_shift - lowest_bit(kVectorBytes / element_bytes);
+    piece_shift = greater(row_shift, lowest_bit(kLineVectors));
+    const int64_t lines = batches * x.index.rows.lines;
+    const int64_t mean_vectors = ceil_div(x.index.nnz() << piece_shift, lines);
+    const int64_t lanes = ceil_div(mean_vectors + mean_vectors / 4, vectors_per_lane);
+    size = static_cast<int>(
+        std::bit_ceil(static_cast<uint32_t>(clamped<int64_t>(lanes, kLineVectors, kRowThreads))));
+    count = lines << (x.block_shift + row_shift - piece_shift);
+  }
+
+  int64_t thread_blocks() const { return ceil_div(count, kRowThreads / size); }
+};
+
+/// One lane's share of a row: the team's vectors `first`, `first + step` and so on below `end`.
+class RowWalk {
+ public:
+  int64_t batch = 0;
+  int32_t block_row = 0;
+  int row_in_block = 0;
+  uint32_t first = 0;
+  uint32_t end = 0;
+  uint32_t step;
+
+  __device__ RowWalk(const Operand& x, const RowTeams& teams) : step(teams.size), x_(x), teams_(teams) {
+    const int64_t team = global_thread() >> lowest_bit(teams.size);
+    if (team >= teams.count) return;
+    const int64_t flat_row = team << (teams.piece_shift - teams.row_shift);
+    const int64_t flat_line = flat_row >> x.block_shift;
+    const int first_row = static_cast<int>(flat_row & (x.block_size() - 1));
+    batch = flat_line / x.index.rows.lines;
+    block_row = static_cast<int32_t>(flat_line - batch * x.index.rows.lines);
+    const LayoutSlice slice = x.index.slice(batch);
+    const int32_t* offsets = x.index.rows.offsets + slice.source * x.index.rows.lines + block_row;
+    first_entry_ = offsets[0];
+    first = threadIdx.x & (step - 1);
+    end = static_cast<uint32_t>(offsets[1] - first_entry_) << teams.piece_shift;
+    row_in_block = first_row + (in_piece(first) >> teams.row_shift);
+    origin_ = (((first_entry_ + slice.shift) << x.block_shift) + first_row) << teams.row_shift;
+  }
+
+  template <class Memory>
+  __device__ Memory& at(Memory* values, uint32_t vector) const {
+    return (
+        values +
+        origin_)[((vector >> teams_.piece_shift) << (x_.block_shift + teams_.row_shift)) + in_piece(vector)];
+  }
+  __device__ int32_t block_col(uint32_t vector) const {
+    return x_.index.rows.cell_of[first_entry_ + (vector >> teams_.piece_shift)];
+  }
+  __device__ int vector_in_row(uint32_t vector) const {
+    return static_cast<int>(vector) & ((1 << teams_.row_shift) - 1);
+  }
+
+  /// Combines `value` over the lanes of one row. Every thread of the block must call this, with an
+  /// `exchange` in shared memory that no earlier call has used.
+  template <class A, class Combine>
+  __device__ A reduce(A value, A (&exchange)[kRowThreads / kWarpSize][kLineVectors],
+                      const Combine& combine) const {
+    const int other_rows = (1 << teams_.piece_shift) - (1 << teams_.row_shift);
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      if (distance < teams_.size && (distance & other_rows) == 0) {
+        value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+      }
+    }
+    if (teams_.size <= kWarpSize) return value;
+    const int warps = teams_.size / kWarpSize;
+    const int warp = static_cast<int>(threadIdx.x / kWarpSize);
+    if (lane_id() < kLineVectors) exchange[warp][lane_id()] = value;
+    __syncthreads();
+    const int first_warp = warp & -warps;
+    value = exchange[first_warp][lane_id() % kLineVectors];
+    for (int i = 1; i < warps; ++i)
+      value = combine(value, exchange[first_warp + i][lane_id() % kLineVectors]);
+    return value;
+  }
+
+ private:
+  __device__ int in_piece(uint32_t vector) const {
+    return static_cast<int>(vector) & ((1 << teams_.piece_shift) - 1);
+  }
+
+  const Operand& x_;
+  const RowTeams& teams_;
+  int32_t first_entry_ = 0;
+  int64_t origin_ = 0;
+};
+
+}  // namespace brickwork::cuda

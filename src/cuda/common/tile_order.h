@@ -1,0 +1,30 @@
+// The order in which the tiles of a product start.
+#pragma once
+
+#include "core/arithmetic.h"
+
+namespace brickwork::cuda {
+
+/// Sweeps the columns for `group` tile rows at a time, so that those rows' operand stays in L2.
+struct TileOrder {
+  uint32_t rows = 1;
+  uint32_t cols = 1;
+  uint32_t group = 1;
+
+  struct Place {
+    uint32_t batch;
+    uint32_t row;
+    uint32_t col;
+  };
+
+  BW_HOST_DEVICE Place operator()(uint32_t tile) const {
+    const uint32_t batch = tile / (rows * cols);
+    const uint32_t in_batch = tile - batch * rows * cols;
+    const uint32_t first_row = in_batch / (group * cols) * group;
+    const uint32_t in_group = in_batch - first_row * cols;
+    const uint32_t height = lesser(group, rows - first_row);
+    return {batch, first_row + in_group % height, in_group / height};
+  }
+};
+
+}  // namespace brickwork::cuda

@@ -1,0 +1,31 @@
+#include "cuda/sm80/product.h"
+
+namespace brickwork::cuda::sm80 {
+
+void product(const Queue& queue, const ProductProblem& problem) {
+  constexpr int64_t kGroupRows = 8;
+  const ProductProblem p = problem.out.col_stride == 1 ? problem : problem.transposed();
+  // The padding of a sparse output is written too.
+  const int64_t rows = ceil_div(round_up(p.out.rows, p.out.block_size()), kTile);
+  const int64_t cols = ceil_div(round_up(p.out.cols, p.out.block_size()), kTile);
+  const ProductParams params{.sides = {p.a, p.b.transposed()},
+                             .out = p.out,
+                             .terms = p.terms,
+                             .block_shift = p.block_shift != 0 ? p.block_shift : lowest_bit(kTile),
+                             .order = {static_cast<uint32_t>(rows), static_cast<uint32_t>(cols),
+                                       static_cast<uint32_t>(lesser(rows, kGroupRows))},
+                             .tiles = Dims{p.batches, rows, cols}.product()};
+  if (p.dtype == DType::kFloat16) {
+    launch_product<Precision::kFloat16>(queue, params);
+  } else if (p.dtype == DType::kBFloat16) {
+    launch_product<Precision::kBFloat16>(queue, params);
+  } else if (p.dtype == DType::kFloat64) {
+    launch_product<Precision::kFloat64>(queue, params);
+  } else if (p.allow_tf32) {
+    launch_product<Precision::kTf32>(queue, params);
+  } else {
+    launch_product<Precision::kFloat32>(queue, params);
+  }
+}
+
+}  // namespace brickwork::cuda::sm80

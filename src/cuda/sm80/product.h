@@ -1,0 +1,32 @@
+// The product for every GPU from Ampere on, and every dtype.
+#pragma once
+
+#include "core/problems.h"
+#include "core/queue.h"
+#include "cuda/common/tile_order.h"
+
+namespace brickwork::cuda::sm80 {
+
+/// The side of an output tile.
+constexpr int kTile = 128;
+
+enum class Precision : std::uint8_t { kFloat16, kBFloat16, kTf32, kFloat32, kFloat64 };
+
+struct ProductParams {
+  /// a and b^T: the columns of both are the inner axis.
+  Operand sides[2];
+  /// Its columns have stride 1.
+  Operand out;
+  int64_t terms;
+  /// The inner axis is walked in blocks of this size, also when no operand is sparse.
+  int block_shift;
+  TileOrder order;
+  int64_t tiles;
+};
+
+template <Precision kPrecision>
+void launch_product(const Queue& queue, const ProductParams& params);
+
+void product(const Queue& queue, const ProductProblem& problem);
+
+}  // namespace brickwork::cuda::sm80

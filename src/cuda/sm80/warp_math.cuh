@@ -1,0 +1,140 @@
+// One warp's product of two slices of 16 rows, for each precision. All share the accumulator layout of
+// mma.sync: of a 16 x 16 square, lane (group, member) holds rows group and group + 8, and columns
+// 2 member + {0, 1, 8, 9}.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "cuda/common/numeric.cuh"
+#include "cuda/sm80/product.h"
+
+namespace brickwork::cuda::sm80 {
+
+constexpr int kSquare = 16;
+constexpr int kSquareSums = 8;
+
+__device__ __forceinline__ int lane_group() { return lane_id() / 4; }
+__device__ __forceinline__ int lane_member() { return lane_id() % 4; }
+__device__ __forceinline__ int row_of_sum(int sum) { return lane_group() + (sum & 2) * 4; }
+__device__ __forceinline__ int col_of_sum(int sum) { return 2 * lane_member() + (sum & 4) * 2 + (sum & 1); }
+
+/// kTile rows by kDepth of one side in shared memory, oriented as in global memory. The padding spreads
+/// the rows over the banks.
+template <class T, int kDepth, bool kDepthContiguousValue>
+struct alignas(kVectorBytes) SharedTile {
+  static constexpr bool kDepthContiguous = kDepthContiguousValue;
+  static constexpr int kOuter = kDepthContiguous ? kTile : kDepth;
+  static constexpr int kInner = kDepthContiguous ? kDepth : kTile;
+  T values[kOuter][kInner + (kDepthContiguous ? Vector<T>::kSize : 8)];
+
+  __device__ T& at(int row, int k) { return kDepthContiguous ? values[row][k] : values[k][row]; }
+};
+
+template <class T, class Instruction>
+struct HalfMath {
+  using Element = T;
+  static constexpr int kSlice = 16;
+  /// Quarters: rows 0-7 and 8-15 of the first half of the slice, then of the second.
+  struct Left {
+    uint32_t quarters[4];
+  };
+  using Right = Left;
+
+  template <class Tile>
+  __device__ static void load(Left& fragment, Tile& tile, int row, int k) {
+    auto& [q0, q1, q2, q3] = fragment.quarters;
+    const int line = lane_id() % 8;
+    row += lane_id() & 8;
+    k += (lane_id() & 16) / 2;
+    if constexpr (Tile::kDepthContiguous) {
+      cute::SM75_U32x4_LDSM_N::copy(reinterpret_cast<cute::uint128_t&>(tile.at(row + line, k)), q0, q1, q2,
+                                    q3);
+    } else {
+      cute::SM75_U16x8_LDSM_T::copy(reinterpret_cast<cute::uint128_t&>(tile.at(row, k + line)), q0, q1, q2,
+                                    q3);
+    }
+  }
+
+  __device__ static void multiply(float (&sums)[kSquareSums], const Left& left, const Right& right) {
+    const auto& a = left.quarters;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* s = sums + 4 * half;
+      Instruction::fma(s[0], s[1], s[2], s[3], a[0], a[1], a[2], a[3], right.quarters[half],
+                       right.quarters[half + 2], s[0], s[1], s[2], s[3]);
+    }
+  }
+};
+
+struct Tf32Math : HalfMath<float, cute::SM80_16x8x8_F32TF32TF32F32_TN> {
+  static constexpr int kSlice = 8;
+
+  template <class Tile>
+  __device__ static void load(Left& fragment, Tile& tile, int row, int k) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float value = tile.at(row + lane_group() + (i & 1) * 8, k + lane_member() + (i & 2) * 2);
+      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(fragment.quarters[i]) : "f"(value));
+    }
+  }
+};
+
+/// Exact products, without the tensor cores.
+template <class T>
+struct ScalarMath {
+  using Element = T;
+  static constexpr int kSlice = Vector<T>::kSize;
+  struct Left {
+    Vector<T> rows[2];
+  };
+  struct Right {
+    Vector<T> rows[4];
+  };
+
+  template <class Tile>
+  __device__ static Vector<T> load_row(Tile& tile, int row, int k) {
+    if constexpr (Tile::kDepthContiguous) return reinterpret_cast<Vector<T>&>(tile.at(row, k));
+    Vector<T> slice;
+#pragma unroll
+    for (int i = 0; i < kSlice; ++i) slice.at[i] = tile.at(row, k + i);
+    return slice;
+  }
+
+  template <class Tile>
+  __device__ static void load(Left& fragment, Tile& tile, int row, int k) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) fragment.rows[i] = load_row(tile, row + row_of_sum(2 * i), k);
+  }
+
+  template <class Tile>
+  __device__ static void load(Right& fragment, Tile& tile, int row, int k) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) fragment.rows[i] = load_row(tile, row + col_of_sum((i & 2) * 2 + (i & 1)), k);
+  }
+
+  __device__ static void multiply(T (&sums)[kSquareSums], const Left& left, const Right& right) {
+#pragma unroll
+    for (int k = 0; k < kSlice; ++k) {
+#pragma unroll
+      for (int i = 0; i < kSquareSums; ++i) {
+        sums[i] = fma(left.rows[(i & 2) / 2].at[k], right.rows[(i & 4) / 2 + (i & 1)].at[k], sums[i]);
+      }
+    }
+  }
+};
+
+template <Precision kPrecision>
+struct WarpMath;
+template <>
+struct WarpMath<Precision::kFloat16> : HalfMath<__half, cute::SM80_16x8x16_F32F16F16F32_TN> {};
+template <>
+struct WarpMath<Precision::kBFloat16> : HalfMath<__nv_bfloat16, cute::SM80_16x8x16_F32BF16BF16F32_TN> {};
+template <>
+struct WarpMath<Precision::kTf32> : Tf32Math {};
+template <>
+struct WarpMath<Precision::kFloat32> : ScalarMath<float> {};
+template <>
+struct WarpMath<Precision::kFloat64> : ScalarMath<double> {};
+
+}  // namespace brickwork::cuda::sm80

@@ -1,0 +1,117 @@
+// Turns a plan into the kernel's parameters, and launches it.
+#include "cuda/sm90/product.h"
+
+#include <bit>
+
+#include "cuda/backend.h"
+#include "cuda/sm90/product_params.h"
+#include "cuda/sm90/tensor_map.h"
+
+namespace brickwork::cuda::sm90 {
+namespace {
+
+/// `run` elements make one swizzled row, and the next run of rows lies `run_stride_bytes` further.
+uint64_t descriptor_bits(int run, int run_stride_bytes) {
+  const uint64_t swizzle = lowest_bit(2 * kUnit / run);  // 1, 2, 3 for rows of 128, 64, 32 bytes
+  const uint64_t eight_rows_bytes = uint64_t{8} * run * kElementBytes;
+  return swizzle << 62 | eight_rows_bytes >> 4 << 32 | static_cast<uint64_t>(run_stride_bytes) >> 4 << 16;
+}
+
+/// `piece` is the number of rows that are neighbours in memory.
+Input make_input(const char* op, const Operand& operand, int piece, int depth) {
+  const int64_t rows = operand.sparse ? operand.block_size() : operand.rows;
+  const int64_t cols = operand.sparse ? operand.block_size() : operand.cols;
+  Input input{.operand = with_batch_coordinate(operand), .depth_contiguous = operand.col_stride == 1};
+  input.folded = !input.depth_contiguous && piece > kUnit && rows % kUnit == 0;
+  input.box_rows = input.depth_contiguous || input.folded ? piece : lesser(piece, kUnit);
+  input.box_bytes = input.box_rows * depth * kElementBytes;
+
+  const Box box =
+      input.depth_contiguous ? Box{depth, input.box_rows} : Box{input.box_rows, depth, input.folded};
+  const int run = lesser(box.inner, kUnit);
+  input.descriptor = descriptor_bits(run, run * depth * kElementBytes);
+  input.slice_step = kSlice * kElementBytes * (input.depth_contiguous ? 1 : run) >> 4;
+  input.maps[0] = make_tensor_map(op, operand, rows, cols, box);
+  const int64_t edge = operand.cols % cols;
+  input.maps[1] = edge == 0 ? input.maps[0] : make_tensor_map(op, operand, rows, edge, box);
+  return input;
+}
+
+Output make_output(const char* op, const Operand& operand, int patch_narrow) {
+  Output out{.operand = with_batch_coordinate(operand), .wide_contiguous = operand.col_stride != 1};
+  const int limit = operand.sparse ? operand.block_size() : kMaxNarrow;
+  const int patch_inner = out.wide_contiguous ? kUnit : patch_narrow;
+  out.patch_outer = out.wide_contiguous ? patch_narrow : kUnit;
+  out.box_inner = lesser(patch_inner, lesser(limit, kUnit));
+  out.box_outer = lesser(out.patch_outer, limit);
+  out.boxes = kUnit * patch_narrow / (out.box_inner * out.box_outer);
+  out.map = make_tensor_map(op, operand, operand.sparse ? limit : operand.rows,
+                            operand.sparse ? limit : operand.cols, {out.box_inner, out.box_outer});
+  return out;
+}
+
+void number_tiles(ProductParams& params, const ProductProblem& p, const ProductPlan& plan) {
+  const Operand& out = p.out;
+  if (plan.schedule == Schedule::kGathered) {
+    const LayoutIndex& index = out.index;
+    params.slots = static_cast<uint32_t>(index.source_batches * index.cols.lines +
+                                         (index.source_nnz << out.block_shift) / kPanelWide);
+    params.tiles = static_cast<uint32_t>(params.slots * index.repeats * (out.block_size() / plan.narrow));
+    return;
+  }
+  const bool strips = plan.schedule == Schedule::kStrips;
+  // The padding of a sparse output is written too.
+  const int64_t rows = ceil_div(round_up(out.rows, out.block_size()), strips ? kStripWide : kPanelWide);
+  const int64_t cols = ceil_div(round_up(out.cols, out.block_size()), strips ? kStripNarrow : plan.narrow);
+  params.order = {static_cast<uint32_t>(rows), static_cast<uint32_t>(cols),
+                  static_cast<uint32_t>(lesser<int64_t>(plan.group, rows))};
+  params.tiles = static_cast<uint32_t>(p.batches * rows * cols);
+}
+
+}  // namespace
+
+void product(const Queue& queue, const ProductProblem& problem, const ProductPlan& plan) {
+  const ProductProblem p = plan.transposed ? problem.transposed() : problem;
+  const bool strips = plan.schedule == Schedule::kStrips;
+  const int block = 1 << p.block_shift;
+  const int depth = p.b.sparse && !strips ? lesser(block, kUnit) : kUnit;
+  const int patch_narrow = strips ? kMaxNarrow : plan.narrow;
+  // A short wide side leaves more room for stages.
+  const auto short_wide =
+      static_cast<int>(std::bit_ceil(static_cast<uint64_t>(round_up(p.a.rows, greater(block, kUnit)))));
+  const int wide = lesser(strips ? kStripWide : kPanelWide, short_wide);
+  const bool wide_in_blocks = p.a.sparse || plan.schedule == Schedule::kGathered;
+
+  ProductParams params{
+      .wide = make_input(queue.op, p.a, wide_in_blocks ? lesser(block, kMaxNarrow) : wide, depth),
+      .narrow = make_input(queue.op, p.b.transposed(), plan.narrow, strips ? block : depth),
+      .out = make_output(queue.op, p.out, patch_narrow),
+      .schedule = plan.schedule,
+      .mma_narrow = plan.narrow,
+      .depth = depth,
+      .block_shift = p.block_shift,
+      .terms = p.terms,
+      .narrow_offset = wide * depth * kElementBytes,
+      .patch_bytes = kUnit * patch_narrow * kElementBytes};
+  number_tiles(params, p, plan);
+  const int narrow_bytes = (strips ? kStripNarrow : plan.narrow) * depth * kElementBytes;
+  params.stage_bytes = static_cast<int>(round_up(params.narrow_offset + narrow_bytes, kStageAlignment));
+  params.stages = lesser(kMaxStages, (shared_budget(plan.blocks_per_multiprocessor) - params.shared_bytes()) /
+                                         params.stage_bytes);
+
+  const uint32_t resident = device_facts(queue.device.index).multiprocessors * plan.blocks_per_multiprocessor;
+  params.thread_blocks = static_cast<int>(lesser(params.tiles, resident));
+  Buffer counter;
+  if (params.tiles > resident) {
+    counter = queue.allocate(sizeof(uint32_t));
+    params.counter = static_cast<uint32_t*>(counter.get());
+    clear(queue, params.counter, sizeof(uint32_t));
+  }
+  if (p.dtype == DType::kFloat16) {
+    launch_product<DType::kFloat16>(queue, params);
+  } else {
+    launch_product<DType::kBFloat16>(queue, params);
+  }
+}
+
+}  // namespace brickwork::cuda::sm90

@@ -1,0 +1,194 @@
+// A consumer warpgroup: multiplies what each stage's mask asks for, and stores its two patches when told to.
+// It knows nothing of layouts.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "cuda/sm90/product_tiles.cuh"
+#include "cuda/sm90/ring.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace brickwork::cuda::sm90 {
+
+template <class Config>
+class Consumer {
+  using T = typename Config::T;
+  static constexpr int kOwnPatches = kPatches / kWarpgroups;
+  static constexpr int kPatchSums = Config::kPatchNarrow / 2;
+  static constexpr int kUnitSteps = kUnit * Config::kDepth * kElementBytes >> 4;
+
+ public:
+  __device__ Consumer(const ProductParams& p, Ring& ring, int warp, char* patch_buffers)
+      : p_(p),
+        ring_(ring),
+        group_(warp / 4),
+        warp_(warp % 4),
+        buffer_(patch_buffers + group_ * p.patch_bytes) {}
+
+  __device__ void run() {
+    do {
+#pragma unroll
+      for (float& sum : sums_) sum = 0;
+      // Orientations are branches, not kernels, so that the producer and the stores are compiled once.
+      if (p_.wide.depth_contiguous) {
+        p_.narrow.depth_contiguous ? accumulate<Major::K, Major::K>() : accumulate<Major::K, Major::MN>();
+      } else {
+        p_.narrow.depth_contiguous ? accumulate<Major::MN, Major::K>() : accumulate<Major::MN, Major::MN>();
+      }
+    } while (follow_order());
+    cute::tma_store_wait<0>();
+  }
+
+ private:
+  template <Major kWide, Major kNarrow>
+  __device__ __forceinline__ void accumulate() {
+    while (const uint64_t mask = ring_.wait_full()) {
+      const uint32_t stage = cute::cast_smem_ptr_to_uint(ring_.stage()) >> 4;
+      const uint64_t wide = moved(p_.wide.descriptor, stage + group_ * kUnitSteps);
+      const uint64_t narrow = moved(p_.narrow.descriptor, stage + (p_.narrow_offset >> 4));
+      fence_sums();
+      if constexpr (Config::kStrips) {
+        multiply_strip<kWide, kNarrow>(mask, wide, narrow);
+      } else {
+        multiply_panel<kWide, kNarrow>(static_cast<uint32_t>(mask) >> group_, wide, narrow);
+      }
+      // The other warpgroup keeps the tensor cores busy meanwhile, and the stage is freed at once.
+      cute::warpgroup_wait<0>();
+      fence_sums();
+      ring_.release();
+    }
+  }
+
+  __device__ __forceinline__ void fence_sums() {
+#pragma unroll
+    for (float& sum : sums_) cute::warpgroup_fence_operand(sum);
+  }
+
+  template <Major kWide, Major kNarrow, int kDepth>
+  __device__ __forceinline__ void multiply(float* sums, uint64_t wide, uint64_t narrow) {
+    // ptxas wants the fence and the commit in the same branch as the products.
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int slice = 0; slice < kDepth / kSlice; ++slice) {
+      wgmma<T, Config::kNarrow, kWide, kNarrow>(sums, moved(wide, slice * p_.wide.slice_step),
+                                                moved(narrow, slice * p_.narrow.slice_step));
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  template <Major kWide, Major kNarrow>
+  __device__ __forceinline__ void multiply_panel(uint32_t units, uint64_t wide, uint64_t narrow) {
+#pragma unroll
+    for (int own = 0; own < kOwnPatches; ++own) {
+      if (((units >> (own * kWarpgroups)) & 1U) == 0) continue;
+      multiply<kWide, kNarrow, Config::kDepth>(sums_ + own * kPatchSums,
+                                               moved(wide, own * kWarpgroups * kUnitSteps), narrow);
+    }
+  }
+
+  template <Major kWide, Major kNarrow>
+  __device__ __forceinline__ void multiply_strip(uint64_t mask, uint64_t wide, uint64_t narrow) {
+    constexpr int kBlock = Config::kNarrow;
+    constexpr int kCells = kUnit / kBlock;
+    constexpr int kBlockSteps = kBlock * kBlock * kElementBytes >> 4;
+#pragma unroll
+    for (int line = 0; line < kStripNarrow / kBlock; ++line) {
+#pragma unroll 1
+      for (uint32_t cells = static_cast<uint32_t>(mask >> (line * kCells)) & low_bits(kCells); cells != 0;
+           cells &= cells - 1) {
+        const int cell = lowest_bit(cells);
+        multiply<kWide, kNarrow, kBlock>(sums_ + line * kBlock / 2,
+                                         moved(wide, cell * (kBlock / kSlice) * p_.wide.slice_step),
+                                         moved(narrow, (line * kCells + cell) * kBlockSteps));
+      }
+    }
+  }
+
+  /// Carries out the StoreOrder in the current stage; false if it ends the kernel.
+  __device__ __forceinline__ bool follow_order() {
+    const auto& order = *reinterpret_cast<const StoreOrder*>(ring_.stage());
+    const uint32_t patches = uniform(order.patches);
+    if (patches == 0) return false;
+    const int32_t wide_inside = order.wide_inside;
+    const int32_t narrow_inside = order.narrow_inside;
+    const int box = lane_id() * 4 + warp_;
+    BoxTarget targets[kOwnPatches];
+#pragma unroll
+    for (int own = 0; own < kOwnPatches; ++own)
+      targets[own] = order.targets[own * kWarpgroups + group_][box % kMaxBoxes];
+    ring_.release();
+
+#pragma unroll
+    for (int own = 0; own < kOwnPatches; ++own) {
+      const int patch = own * kWarpgroups + group_;
+      if (((patches >> patch) & 1U) == 0) continue;
+      float* sums = sums_ + own * kPatchSums;
+      clear_padding(sums, wide_inside - patch_wide_offset<Config::kStrips>(patch),
+                    narrow_inside - patch_narrow_offset<Config::kStrips>(patch));
+      cute::tma_store_wait<0>();
+      synchronise_group();
+      write_patch(sums);
+      cute::tma_store_fence();
+      synchronise_group();
+      if (const BoxTarget target = targets[own]; box < kMaxBoxes && target.matrix != kOutside) {
+        cute::SM90_TMA_STORE_4D::copy(&p_.out.map,
+                                      buffer_ + box * p_.out.box_inner * p_.out.box_outer * kElementBytes,
+                                      target.inner, target.outer, 0, target.matrix);
+      }
+      cute::tma_store_arrive();
+    }
+    return true;
+  }
+
+  __device__ __forceinline__ void synchronise_group() const {
+    __syncwarp();
+    cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, group_);
+  }
+
+  __device__ __forceinline__ void clear_padding(float* sums, int32_t wide_inside,
+                                                int32_t narrow_inside) const {
+    if (wide_inside >= kUnit && narrow_inside >= Config::kPatchNarrow) return;
+    const int32_t rows_left = wide_inside - warp_ * kSlice - lane_id() / 4;
+    const int32_t cols_left = narrow_inside - lane_id() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kPatchSums; ++i) {
+      if ((i & 2) * 4 >= rows_left || i / 4 * 8 + (i & 1) >= cols_left) sums[i] = 0;
+    }
+  }
+
+  /// Rounds a patch into the buffer, box after box, in the output's orientation and TMA's swizzle.
+  __device__ __forceinline__ void write_patch(const float* sums) const {
+    const Output& out = p_.out;
+    const auto address = [&](uint32_t outer, uint32_t inner) -> cute::uint128_t& {
+      const uint32_t in_box = inner & (out.box_inner - 1);
+      const uint32_t offset =
+          ((inner - in_box) * out.patch_outer + outer * out.box_inner + in_box) * kElementBytes;
+      return *reinterpret_cast<cute::uint128_t*>(buffer_ +
+                                                 (offset ^ ((offset >> 7) & (out.box_inner / 8 - 1)) << 4));
+    };
+    const uint32_t wide = warp_ * kSlice + (lane_id() & 8);
+    const uint32_t line = lane_id() % 8;
+#pragma unroll
+    for (int square = 0; square < Config::kPatchNarrow / kSlice; ++square) {
+      const uint32_t narrow = square * kSlice + (lane_id() & 16) / 2;
+      uint32_t q[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        q[i] = bits_as<uint32_t>(round_pair<T>(sums[8 * square + 2 * i], sums[8 * square + 2 * i + 1]));
+      if (out.wide_contiguous) {
+        cute::SM90_U16x8_STSM_T::copy(q[0], q[1], q[2], q[3], address(narrow + line, wide));
+      } else {
+        cute::SM90_U32x4_STSM_N::copy(q[0], q[1], q[2], q[3], address(wide + line, narrow));
+      }
+    }
+  }
+
+  const ProductParams& p_;
+  Ring& ring_;
+  int group_;
+  int warp_;
+  char* buffer_;
+  float sums_[kOwnPatches * kPatchSums];
+};
+
+}  // namespace brickwork::cuda::sm90

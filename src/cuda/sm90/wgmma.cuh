@@ -1,0 +1,43 @@
+// wgmma on two operands in shared memory.
+#pragma once
+
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <utility>
+
+#include "cuda/common/numeric.cuh"
+
+namespace brickwork::cuda::sm90 {
+
+using cute::SM90::GMMA::Major;
+
+template <class T, int kN, Major kA, Major kB>
+__device__ auto wgmma_instruction() {
+  using namespace cute::SM90::GMMA;
+  if constexpr (std::is_same_v<T, __half>) {
+    if constexpr (kN == 16) return MMA_64x16x16_F32F16F16_SS<kA, kB>{};
+    if constexpr (kN == 32) return MMA_64x32x16_F32F16F16_SS<kA, kB>{};
+    if constexpr (kN == 64) return MMA_64x64x16_F32F16F16_SS<kA, kB>{};
+    if constexpr (kN == 128) return MMA_64x128x16_F32F16F16_SS<kA, kB>{};
+  } else {
+    if constexpr (kN == 16) return MMA_64x16x16_F32BF16BF16_SS<kA, kB>{};
+    if constexpr (kN == 32) return MMA_64x32x16_F32BF16BF16_SS<kA, kB>{};
+    if constexpr (kN == 64) return MMA_64x64x16_F32BF16BF16_SS<kA, kB>{};
+    if constexpr (kN == 128) return MMA_64x128x16_F32BF16BF16_SS<kA, kB>{};
+  }
+}
+
+/// Adds a 64 x kN x 16 product to the kN / 2 registers at `sums`. Asynchronous.
+template <class T, int kN, Major kA, Major kB>
+__device__ __forceinline__ void wgmma(float* sums, uint64_t a, uint64_t b) {
+  using Instruction = decltype(wgmma_instruction<T, kN, kA, kB>());
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    Instruction::fma(a, b, sums[kIndex]...);
+  }(std::make_integer_sequence<int, kN / 2>{});
+}
+
+/// A descriptor moved on by `steps` units of 16 bytes. Addresses never carry into the upper half.
+__device__ __forceinline__ uint64_t moved(uint64_t descriptor, uint32_t steps) {
+  return (descriptor & 0xffffffff00000000ULL) | (static_cast<uint32_t>(descriptor) + steps);
+}
+
+}  // namespace brickwork::cuda::sm90
