@@ -1,0 +1,1 @@
+"""Checks results, then times brickwork beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,56 @@
+"""Grids, and references made with PyTorch alone."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def make_grid(kind: str, shape: tuple[int, int, int], density: float, device: torch.device) -> Tensor:
+    """A bool grid `[batch, rows, cols]` with about `density` of its cells set."""
+    batch, rows, cols = shape
+    row, col = torch.arange(rows, device=device)[:, None], torch.arange(cols, device=device)
+    if kind == "banded":
+        return ((row - col).abs() <= density * cols / 2).expand(batch, -1, -1).contiguous()
+    chance = torch.full((rows, 1), density, device=device)
+    if kind == "skewed":
+        # One row in 16 is full, and the others share the rest.
+        chance = torch.where(row % 16 == 0, 1.0, (16 * density - 1) / 15)
+    return torch.rand(shape, device=device) < chance
+
+
+def _by_blocks(dense: Tensor, block_size: int) -> Tensor:
+    return dense.unflatten(2, (-1, block_size)).unflatten(1, (-1, block_size)).transpose(2, 3)
+
+
+def blocks_of(dense: Tensor, grid: Tensor, block_size: int) -> Tensor:
+    return _by_blocks(dense, block_size)[grid].contiguous()
+
+
+def fill_absent(dense: Tensor, grid: Tensor, block_size: int, value: float = 0) -> Tensor:
+    """Changes `dense` in place."""
+    _by_blocks(dense, block_size).masked_fill_(~grid[..., None, None], value)
+    return dense
+
+
+def verify(actual: Tensor, expected: Tensor) -> None:
+    """Allows each element a bfloat16 rounding and 1% of the typical size, far less than one block adds."""
+    if actual.shape != expected.shape:
+        raise AssertionError(f"the result has shape {actual.shape}, expected {expected.shape}")
+    expected = expected.detach().float()
+    slack = 0.01 * torch.linalg.vector_norm(expected) / max(expected.numel(), 1) ** 0.5
+    right = (actual.detach() - expected).abs_() <= expected.abs().mul_(2**-7).add_(slack)
+    if not right.all():
+        raise AssertionError(f"{int((~right).sum())} of {right.numel()} elements are wrong")
+
+
+def blksprs_ops() -> Any:
+    """The operations of the Triton library, with its validation off. Only its own process can import it."""
+    blksprs = importlib.import_module("blksprs")
+    blksprs.utils.disable_validation()
+    return blksprs.ops

@@ -1,0 +1,69 @@
+"""Times one peer in a process of its own: blksprs shares its import name with our drop-in package, and any
+peer may crash or tune for minutes."""
+
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.row import BLKSPRS, Setting
+from benchmarks.suites import SUITES, rows_of
+
+_MARK = "result "
+
+
+def time_peer(
+    peer: str, keys: list[str], setting: Setting, blksprs_path: Path | None, limit_seconds: float
+) -> Iterator[dict[str, Any]]:
+    """Yields {"version": text}, then {"key": key, "seconds": seconds or an error} until the limit."""
+    paths = [str(blksprs_path.resolve())] if blksprs_path else []
+    request = {
+        "peer": peer,
+        "keys": keys,
+        "device": str(setting.device),
+        "small": setting.small,
+        "paths": paths,
+    }
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([*paths, *sys.path])}
+    command = [sys.executable, "-m", __name__, json.dumps(request)]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        timer = threading.Timer(limit_seconds, process.kill)
+        timer.start()
+        try:
+            for line in process.stdout or ():
+                if line.startswith(_MARK):
+                    yield json.loads(line.removeprefix(_MARK))
+        finally:
+            timer.cancel()
+            process.kill()
+
+
+def _send(**message: object) -> None:
+    print(_MARK + json.dumps(message), flush=True)
+
+
+def _serve(request: dict[str, Any]) -> None:
+    peer = request["peer"]
+    if peer == BLKSPRS:
+        origin = Path(str(importlib.import_module(BLKSPRS).__file__))
+        if not origin.is_relative_to(request["paths"][0]):
+            raise SystemExit(f"{origin} hides the {BLKSPRS} in {request['paths'][0]}")
+    _send(version=importlib.metadata.version(BLKSPRS) if peer == BLKSPRS else str(torch.__version__))
+    rows = rows_of(list(SUITES), Setting(torch.device(request["device"]), request["small"]))
+    for key in request["keys"]:
+        torch.manual_seed(0)
+        try:
+            _send(key=key, seconds=rows[key].time_peer(peer))
+        except Exception as error:
+            _send(key=key, seconds=" ".join(f"{type(error).__name__}: {error}".split()))
+
+
+if __name__ == "__main__":
+    _serve(json.loads(sys.argv[1]))

@@ -1,0 +1,138 @@
+"""A matrix product as a workload, for us and for the peers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import brickwork as bw
+from benchmarks.data import blksprs_ops, blocks_of, fill_absent, make_grid, verify
+from benchmarks.row import BLKSPRS, TORCH_BSR, Call
+
+_WORDS = {"d": "dense", "s": "sparse"}
+
+
+@dataclass(frozen=True)
+class Product:
+    mode: str
+    """One letter each for a, b and the result: d for dense, s for sparse."""
+    block_size: int
+    density: float
+    sizes: tuple[int, int, int, int]
+    """batch, m, k, n"""
+    device: torch.device
+    dtype: torch.dtype = torch.bfloat16
+    transposed: str = ""
+    """Which of a and b are stored as their transposes."""
+    grid_kind: str = "random"
+    all_outputs: bool = False
+
+    @property
+    def name(self) -> str:
+        a, b = (_WORDS[self.mode[at]] + ".mT" * (name in self.transposed) for at, name in enumerate("ab"))
+        result = " -> all blocks" if self.all_outputs else " -> sparse" * (self.mode[2] == "s")
+        return f"{a} x {b}{result}, {self.grid_kind} p {self.density}, block {self.block_size}"
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        if self.transposed or any(size % self.block_size for size in self.sizes[1:]):
+            return ()
+        has_bsr = self.mode in ("sdd", "dds") and self.sizes[0] == 1
+        if self.device.type == "cpu":
+            return (TORCH_BSR,) * (has_bsr and self.mode == "sdd" and self.dtype == torch.float32)
+        return (BLKSPRS,) + (TORCH_BSR,) * has_bsr
+
+
+class Operands:
+    """The data of a Product. `ours` and `for_peer` check a result, and return the call that made it."""
+
+    def __init__(self, product: Product) -> None:
+        self.product = product
+        batch, m, k, n = product.sizes
+        shapes = ((batch, m, k), (batch, k, n), (batch, m, n))
+        self.grids = [self._grid(at, shape) for at, shape in enumerate(shapes)]
+        self.a, self.b = (self._dense(at, shapes[at]) for at in range(2))
+
+    def _grid(self, at: int, shape: tuple[int, int, int]) -> Tensor:
+        product = self.product
+        cells = (shape[0], -(-shape[1] // product.block_size), -(-shape[2] // product.block_size))
+        if product.mode[at] == "d" or (at == 2 and product.all_outputs):
+            return torch.ones(cells, dtype=torch.bool, device=product.device)
+        return make_grid(product.grid_kind, cells, product.density, product.device)
+
+    def _dense(self, at: int, shape: tuple[int, int, int]) -> Tensor:
+        product = self.product
+        x = torch.randn(shape, dtype=product.dtype, device=product.device)
+        if product.mode[at] == "s":
+            fill_absent(x, self.grids[at], product.block_size)
+        return x.mT.contiguous().mT if "ab"[at] in product.transposed else x
+
+    @property
+    def dense_flops(self) -> float:
+        return 2.0 * self.a.numel() * self.b.shape[-1]
+
+    @property
+    def flops(self) -> float:
+        """Counts only pairs of stored blocks that contribute to a stored block."""
+        a, b, out = (grid.float() for grid in self.grids)
+        return self.dense_flops * float((a @ b * out).mean()) / a.shape[-1]
+
+    @property
+    def moved_bytes(self) -> float:
+        """Each operand read once, and the result written once."""
+        batch, m, k, n = self.product.sizes
+        shares = (float(grid.float().mean()) for grid in self.grids)
+        elements = sum(share * size for share, size in zip(shares, (m * k, k * n, m * n), strict=True))
+        return batch * elements * self.a.element_size()
+
+    def _checked(self, call: Call, result: Tensor, as_blocks: bool) -> Call:
+        expected = self.a.float() @ self.b.float()
+        verify(result, blocks_of(expected, self.grids[2], self.product.block_size) if as_blocks else expected)
+        return call
+
+    def _our_operand(self, at: int, x: Tensor) -> Tensor | bw.BlockTensor:
+        if self.product.mode[at] == "d":
+            return x
+        if "ab"[at] in self.product.transposed:
+            return bw.to_sparse(x.mT, bw.Layout(self.grids[at].mT, self.product.block_size)).mT
+        return bw.to_sparse(x, bw.Layout(self.grids[at], self.product.block_size))
+
+    def ours(self) -> Call:
+        a, b = self._our_operand(0, self.a), self._our_operand(1, self.b)
+        sparse = self.product.mode[2] == "s"
+        layout = bw.Layout(self.grids[2], self.product.block_size) if sparse else None
+        result: Any = bw.matmul(a, b, layout)
+        return self._checked(lambda: bw.matmul(a, b, layout), result.values if sparse else result, sparse)
+
+    def _blksprs(self) -> Call:
+        """Dense operands are converted beforehand, and the layout cache is on."""
+        matmul, size, (a_grid, b_grid, out_grid) = blksprs_ops().matmul, self.product.block_size, self.grids
+        a, b = blocks_of(self.a, a_grid, size), blocks_of(self.b, b_grid, size)
+        cache: dict[str, Any] = {}
+
+        def call() -> Any:
+            return matmul(a, a_grid, b, b_grid, out_grid, size, layout_cache=cache)
+
+        return self._checked(call, call().as_subclass(Tensor), as_blocks=True)
+
+    def _torch_bsr(self) -> Call:
+        size, a, b = self.product.block_size, self.a[0], self.b[0]
+        if self.product.mode == "dds":
+            from torch.sparse._triton_ops import sampled_addmm
+
+            ones = fill_absent(a.new_ones(1, a.shape[0], b.shape[1]), self.grids[2], size)
+            wanted = ones[0].to_sparse_bsr((size, size))
+            result = sampled_addmm(wanted, a, b, beta=0, skip_checks=True).values()
+            return self._checked(
+                lambda: sampled_addmm(wanted, a, b, beta=0, skip_checks=True), result, as_blocks=True
+            )
+        sparse = a.to_sparse_bsr((size, size))
+        if a.is_cuda:
+            from torch.sparse._triton_ops import bsr_dense_mm as multiply
+        else:
+            multiply = torch.matmul
+        return self._checked(lambda: multiply(sparse, b), multiply(sparse, b)[None], as_blocks=False)
+
+    def for_peer(self, peer: str) -> Call:
+        return self._blksprs() if peer == BLKSPRS else self._torch_bsr()

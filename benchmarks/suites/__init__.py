@@ -1,0 +1,20 @@
+"""The suites. To add one, write a module whose `rows(setting)` yields Rows, and list it here."""
+
+from collections.abc import Callable, Iterator
+
+from benchmarks.row import Row, Setting
+from benchmarks.suites import cpu_matmul, matmul, memory, overheads
+
+SUITES: dict[str, Callable[[Setting], Iterator[Row]]] = {
+    "matmul": matmul.rows,
+    "memory": memory.rows,
+    "overheads": overheads.rows,
+    "cpu-matmul": cpu_matmul.rows,
+}
+
+DEFAULT_SUITES = {"cuda": ["matmul", "memory", "overheads"], "cpu": ["cpu-matmul", "overheads"]}
+
+
+def rows_of(suites: list[str], setting: Setting) -> dict[str, Row]:
+    """By their keys, "suite: name"."""
+    return {f"{suite}: {row.name}": row for suite in suites for row in SUITES[suite](setting)}

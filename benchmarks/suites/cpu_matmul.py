@@ -1,0 +1,52 @@
+"""CPU products against the machine's peak rate of multiply-adds."""
+
+import functools
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks.data import dtype_name
+from benchmarks.product import Operands, Product
+from benchmarks.row import BLOCK_SIZES, Record, Row, Setting, share_of_reference
+from benchmarks.suites.matmul import ProductRow
+from benchmarks.timing import wall_seconds
+
+_FLOORS = {torch.float32: 60, torch.bfloat16: 45}
+
+
+@functools.cache
+def peak_gflops() -> dict[str, float]:
+    source = Path(__file__).parents[1] / "cpu_peak.cpp"
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder) / "cpu_peak"
+        compiler = os.environ.get("CXX", "c++")
+        subprocess.run(
+            [compiler, "-std=c++20", "-O2", "-march=native", "-fopenmp", source, "-o", program], check=True
+        )
+        peaks: dict[str, float] = json.loads(subprocess.check_output([program, str(torch.get_num_threads())]))
+    return peaks
+
+
+class AgainstPeak(ProductRow):
+    def measure(self) -> Record:
+        peak = peak_gflops()[dtype_name(self.product.dtype)]
+        operands = Operands(self.product)
+        (seconds,) = wall_seconds(self.product.device, operands.ours())
+        rate = operands.flops / seconds / 1e9
+        return Record(
+            seconds, rate=f"{rate:.0f} GFLOP/s", reference=f"peak {peak:.0f} GFLOP/s", ratio=rate / peak
+        )
+
+
+def rows(setting: Setting) -> Iterator[Row]:
+    side = 256 if setting.small else 2048
+    for dtype, floor in _FLOORS.items():
+        for mode in ("sdd", "dsd", "dds", "sds", "dss"):
+            for block_size in BLOCK_SIZES:
+                product = Product(mode, block_size, 0.1, (1, side, side, side), torch.device("cpu"), dtype)
+                yield AgainstPeak(product, share_of_reference(floor), prefix=f"{dtype_name(dtype)}, ")
