@@ -1,0 +1,88 @@
+// Sizes past the limits of a CUDA grid, and offsets past 32 bits.
+#include "support/copy_case.h"
+#include "support/matmul_case.h"
+#include "support/softmax_case.h"
+
+namespace brickwork::test {
+namespace {
+
+constexpr int64_t kMany = 65'537;
+// That many blocks of 16, the last of them partial.
+constexpr int64_t kLong = kMany * 16 - 8;
+// Random layouts always store their last block.
+constexpr double kDensity = 0.02;
+
+using MatmulLimits = MatmulTest;
+using SoftmaxLimits = SoftmaxTest;
+using CopyLimits = CopyTest;
+
+TEST_P(MatmulLimits, ManyMatrices) {
+  for (const int sparse : {0, 1, 2, 3, 4}) {
+    MatmulCase test{
+        .rows = 2, .inner = 1, .cols = 2, .precision = {sparse == 0 ? DType::kFloat32 : DType::kBFloat16}};
+    test.a_batch = test.b_batch = test.out_batch = {kMany};
+    check(test.arrange(sparse, 0, 16, kDensity));
+  }
+}
+
+TEST_P(MatmulLimits, ManyBlockRowsOrColumns) {
+  const Precision half{DType::kBFloat16};
+  check(MatmulCase{.rows = kLong, .inner = 1, .cols = 1, .precision = half}.arrange(1, 0, 16, kDensity));
+  check(MatmulCase{.rows = kLong, .inner = 1, .cols = 1}.arrange(4, 0, 16, kDensity));
+  check(MatmulCase{.rows = 1, .inner = 1, .cols = kLong}.arrange(2, 0, 16, kDensity));
+  check(MatmulCase{.rows = 1, .inner = 1, .cols = kLong, .precision = half}.arrange(4, 0, 16, kDensity));
+  check(MatmulCase{.rows = 1, .inner = kLong, .cols = 1, .precision = half}.arrange(1, 0, 16, 0.001));
+}
+
+TEST_P(MatmulLimits, ManyStoredBlocks) {
+  MatmulCase test{.rows = 2,
+                  .inner = 8,
+                  .cols = 2,
+                  .precision = {DType::kBFloat16},
+                  .a_batch = {kMany},
+                  .out_batch = {kMany}};
+  check(test.arrange(4, 0, 16, 1));
+}
+
+TEST_P(SoftmaxLimits, EveryAxis) {
+  for (const Dims& shape : {Dims{kMany, 1, 2}, Dims{kLong, 2}, Dims{1, kLong}}) {
+    check({.shape = shape, .storage = {.block = 16, .density = kDensity}});
+  }
+}
+
+TEST_P(CopyLimits, EveryAxis) {
+  const Storage sparse{.block = 16, .density = kDensity};
+  for (const Dims& shape : {Dims{kMany, 1, 2}, Dims{kLong, 1}, Dims{1, kLong}}) {
+    check({.shape = shape, .dtype = DType::kUInt8, .x = sparse, .has_fill = true});
+    check({.shape = shape, .dtype = DType::kUInt8, .out = sparse});
+  }
+}
+
+// The memory between two far rows is never touched, so this needs address space only.
+TEST_P(MatmulLimits, OffsetsPast31Bits) {
+  constexpr int64_t kFar = (int64_t{1} << 31) + 64;
+  constexpr DType kType = DType::kBFloat16;
+  const Tensor memory({kFar + 64}, kType, device());
+  for (const bool along_batch : {true, false}) {
+    const Dims shape = along_batch ? Dims{2, 1, 16} : Dims{2, 16};
+    const Dims strides = along_batch ? Dims{kFar, 16, 1} : Dims{kFar, 1};
+    const TensorView far_in{memory.view().data, kType, device(), shape, strides};
+    const TensorView far_out{memory.data<std::uint16_t>() + 32, kType, device(), shape, strides};
+    Operand x(shape, kType, {}, device(), random);
+    Operand identity({16, 16}, kType, {.block = 16}, device(), random);
+    Operand out(shape, kType, {}, device(), random);
+    const Values values = x.fill([&](const Place&) { return random.uniform(-1, 1); });
+    identity.fill([](const Place& at) { return at.row == at.col ? 1.0 : 0.0; });
+    copy(x.view(), far_in);
+    matmul(far_in, identity.view(), far_out);
+    copy(far_out, out.view());
+    EXPECT_TRUE(out.holds({values, Values(values.size())})) << "strides " << strides;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, MatmulLimits, testing::ValuesIn(all_tiers()), tier_name);
+INSTANTIATE_TEST_SUITE_P(, SoftmaxLimits, testing::ValuesIn(all_tiers()), tier_name);
+INSTANTIATE_TEST_SUITE_P(, CopyLimits, testing::ValuesIn(all_tiers()), tier_name);
+
+}  // namespace
+}  // namespace brickwork::test
