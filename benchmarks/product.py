@@ -117,10 +117,11 @@ class Operands:
         return self._checked(call, call().as_subclass(Tensor), as_blocks=True)
 
     def _torch_bsr(self) -> Call:
+        from torch.sparse import _triton_ops
+
         size, a, b = self.product.block_size, self.a[0], self.b[0]
         if self.product.mode == "dds":
-            from torch.sparse._triton_ops import sampled_addmm
-
+            sampled_addmm = _triton_ops.sampled_addmm
             ones = fill_absent(a.new_ones(1, a.shape[0], b.shape[1]), self.grids[2], size)
             wanted = ones[0].to_sparse_bsr((size, size))
             result = sampled_addmm(wanted, a, b, beta=0, skip_checks=True).values()
@@ -128,10 +129,7 @@ class Operands:
                 lambda: sampled_addmm(wanted, a, b, beta=0, skip_checks=True), result, as_blocks=True
             )
         sparse = a.to_sparse_bsr((size, size))
-        if a.is_cuda:
-            from torch.sparse._triton_ops import bsr_dense_mm as multiply
-        else:
-            multiply = torch.matmul
+        multiply: Any = _triton_ops.bsr_dense_mm if a.is_cuda else torch.matmul
         return self._checked(lambda: multiply(sparse, b), multiply(sparse, b)[None], as_blocks=False)
 
     def for_peer(self, peer: str) -> Call:

@@ -42,10 +42,11 @@ def device_seconds(device: torch.device, *calls: Call) -> list[float]:
 def wall_seconds(device: torch.device, *calls: Call) -> list[float]:
     """The time of each call until the device is idle again."""
 
-    def finished(call: Call) -> Call:
-        return lambda: (call(), synchronize(device))
+    def finish(call: Call) -> None:
+        call()
+        synchronize(device)
 
-    return host_seconds(device, *map(finished, calls), repeats=1)
+    return host_seconds(device, *(functools.partial(finish, call) for call in calls), repeats=1)
 
 
 def host_seconds(device: torch.device, *calls: Call, repeats: int = 200) -> list[float]:

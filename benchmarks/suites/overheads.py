@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -95,7 +96,7 @@ class ExtraMemory(Row):
             "dense x dense.mT -> sparse": (lambda: bw.matmul(x, x.detach().mT, layout).values, s.values),
             "softmax": (lambda: bw.softmax(s).values, s.values),
         }[self.operation]
-        held = []
+        held: list[Any] = []
         extra = self._transient_bytes(lambda: held.append(forward()))
         extra += self._transient_bytes(
             lambda: held.append(torch.autograd.grad(held[0], inputs, incoming.detach(), allow_unused=True))

@@ -51,10 +51,8 @@ def check_same(op: str, what: str, name: str, actual: object, other_name: str, e
 
 def common_batch(op: str, name: str, batch: Shape, other_name: str, other: Shape) -> Shape:
     """The shape that two batch shapes broadcast to."""
-    if not other:
-        return batch
-    if not batch or batch == other:
-        return other
+    if not batch or not other:
+        return batch or other
     rank = max(len(batch), len(other))
     sizes = []
     for size, other_size in zip(padded_to(batch, rank), padded_to(other, rank), strict=True):

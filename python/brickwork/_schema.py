@@ -16,7 +16,6 @@ class Schema:
         typed = [parameter.split() for parameter in parameters.split(",")]
         self.names = tuple(name for _, name in typed)
         self._types = tuple(kind.removesuffix("?") for kind, _ in typed)
-        self.tensor_positions = tuple(at for at, kind in enumerate(self._types) if kind == "Tensor")
         flat = ", ".join(_declare(kind, name) for kind, name in typed)
         self.flat_signature = f"{self.name}({flat}) -> {outputs}"
 

@@ -39,4 +39,5 @@ def _build(
     op: str, builder: Callable[..., PatternParts], device: _index.DeviceLike | None, **integers: int
 ) -> Pattern:
     arguments = [_checks.as_integer(op, name, value) for name, value in integers.items()]
-    return Pattern._from_parts(_index.build_index(builder, *arguments, _index.index_device(op, device)))
+    place = _index.index_device(op, device)
+    return Pattern._from_parts(_index.build_index(lambda: builder(*arguments, place)))

@@ -1,8 +1,15 @@
-// The operations. Each takes its output first, then the arguments of its torch.library operator.
+// The operations. Each takes its output first.
 #include "python/bindings.h"
 
 namespace brickwork::python {
 namespace {
+
+bool are_plain(const nb::tuple& tensors) {
+  for (const nb::handle tensor : tensors) {
+    if (!tensor.is_none() && !is_plain(tensor)) return false;
+  }
+  return true;
+}
 
 /// `fill` is None or a CPU tensor of one element.
 void call_copy(nb::handle out, nb::handle x, nb::handle layout, bool transposed, nb::handle out_layout,
@@ -51,6 +58,7 @@ void call_softmax_backward(nb::handle out, nb::handle grad, nb::handle result, n
 void bind_operations(nb::module_& module) {
   const auto given = nb::arg();
   const auto optional = nb::arg().none();
+  module.def("are_plain", &are_plain);
   module.def("copy", &call_copy, given, given, optional, given, optional, optional);
   module.def("matmul", &call_matmul, given, given, optional, given, given, optional, given, optional, given);
   module.def("softmax", &call_softmax, given, given, given, given, optional);

@@ -9,6 +9,9 @@ namespace {
 struct Torch {
   const dlpack::ExchangeTable* exchange = nullptr;
   nb::handle tensor_type;
+  nb::handle parameter_type;
+  nb::handle is_neg;
+  nb::handle is_conj;
   nb::handle device_type;
   nb::handle empty;
   nb::handle uint8;
@@ -62,6 +65,9 @@ void import_torch() {
   const nb::module_ module = nb::module_::import_("torch");
   const auto keep = [&](const char* name) { return nb::getattr(module, name).release(); };
   torch.tensor_type = keep("Tensor");
+  torch.parameter_type = nb::getattr(module.attr("nn"), "Parameter").release();
+  torch.is_neg = nb::getattr(torch.tensor_type, "is_neg").release();
+  torch.is_conj = nb::getattr(torch.tensor_type, "is_conj").release();
   torch.device_type = keep("device");
   torch.empty = keep("empty");
   torch.uint8 = keep("uint8");
@@ -76,6 +82,13 @@ std::optional<dlpack::Tensor> describe(nb::handle object) {
   if (torch.exchange->view_tensor(object.ptr(), &view) == 0) return view;
   PyErr_Clear();
   return std::nullopt;
+}
+
+bool is_plain(nb::handle object) {
+  if (!object.type().is(torch.tensor_type) && !object.type().is(torch.parameter_type)) return false;
+  const std::optional<dlpack::Tensor> view = describe(object);
+  if (!view || view->data == nullptr || nb::cast<bool>(torch.is_neg(object))) return false;
+  return view->type_code != dlpack::TypeCode::kComplex || !nb::cast<bool>(torch.is_conj(object));
 }
 
 Context torch_context(Device device) {

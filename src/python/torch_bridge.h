@@ -18,6 +18,10 @@ void import_torch();
 /// Empty unless `object` is a torch.Tensor with strided memory. Valid while the tensor is unchanged.
 std::optional<dlpack::Tensor> describe(nb::handle object);
 
+/// Whether `object` is a Tensor or a Parameter, and no other subclass, whose memory holds its values as they
+/// are. Meta tensors, autograd's zero tensors and lazily negated or conjugated views are not.
+bool is_plain(nb::handle object);
+
 /// The current stream of `device`, and memory from torch.empty.
 Context torch_context(Device device);
 

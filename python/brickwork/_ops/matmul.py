@@ -7,7 +7,7 @@ from torch._C import _is_any_autocast_enabled
 
 from brickwork._autocast import autocast
 from brickwork._block_tensor import BlockTensor, as_operand
-from brickwork._checks import check_same, check_type, common_batch
+from brickwork._checks import check_same, common_batch, wrong_type
 from brickwork._layout import Layout
 from brickwork._primitives.matmul import matmul as matmul_primitive
 from brickwork._primitives.operand import operand_shape
@@ -41,7 +41,9 @@ def matmul(
         A BlockTensor if `out_layout` is given or both operands are sparse, otherwise a dense tensor. Two
         sparse operands default to `a.layout @ b.layout`, and building that waits for the device.
     """
-    left, right = as_operand(_OP, "a", a), as_operand(_OP, "b", b)
+    # Host time matters here: each call saved is a tenth of a microsecond, of about five in all.
+    left = (a, None, False) if type(a) is Tensor else as_operand(_OP, "a", a)
+    right = (b, None, False) if type(b) is Tensor else as_operand(_OP, "b", b)
     a_shape, b_shape = operand_shape(*left), operand_shape(*right)
     if len(a_shape) < 2 or len(b_shape) < 2:
         return _multiply_with_vector(a, b, out_layout)
@@ -52,11 +54,14 @@ def matmul(
         )
     if _is_any_autocast_enabled():
         left, right = (autocast(left[0]), left[1], left[2]), (autocast(right[0]), right[1], right[2])
-    batch = common_batch(_OP, "b", b_shape[:-2], "a", a_shape[:-2])
+    batch = a_shape[:-2]
+    if batch != b_shape[:-2]:
+        batch = common_batch(_OP, "b", b_shape[:-2], "a", batch)
     matrix = (a_shape[-2], b_shape[-1])
 
     if out_layout is not None:
-        check_type(_OP, "out_layout", out_layout, Layout)
+        if not isinstance(out_layout, Layout):
+            raise wrong_type(_OP, "out_layout", out_layout, "a Layout")
         if out_layout._shape != batch + matrix:
             check_same(_OP, "matrix shape", "out_layout", out_layout._shape[-2:], "the product", matrix)
             out_layout = out_layout._expand(

@@ -15,27 +15,29 @@ def copy(
     x: Tensor, layout: Layout | None, transposed: bool, out_layout: Layout | None, fill: complex = 0
 ) -> Tensor:
     """The operand stored in `out_layout`, which has its shape, or densely. Absent blocks read as `fill`."""
-    run = _Copy.apply if needs_autograd(x) else _kernel
+    run = _Copy.apply if needs_autograd(x) else _kernel_for(x)
     return run(x, layout, transposed, out_layout, fill)
 
 
 def _allocate(
-    x: Tensor, layout: Layout | None, transposed: bool, out_layout: Layout | None, _fill: complex
+    x: Tensor, layout: Layout | None, transposed: bool, out_layout: Layout | None, *_: object
 ) -> Tensor:
     return new_output(x, out_layout, operand_shape(x, layout, transposed))
 
 
-def _launch(
-    out: Tensor, x: Tensor, layout: Layout | None, transposed: bool, out_layout: Layout | None, fill: complex
-) -> None:
+def _run(
+    x: Tensor, layout: Layout | None, transposed: bool, out_layout: Layout | None, fill: complex
+) -> Tensor:
+    out = _allocate(x, layout, transposed, out_layout)
     element = None if fill == 0 else torch.full((), fill, dtype=x.dtype, device="cpu")
     _C.copy(out, x, layout, transposed, out_layout, element)
+    return out
 
 
-_kernel = define_kernel(
+_kernel_for = define_kernel(
     "copy(Tensor x, Layout? layout, bool transposed, Layout? out_layout, Scalar fill) -> Tensor",
+    _run,
     _allocate,
-    _launch,
 )
 
 
@@ -45,7 +47,7 @@ class _Copy(torch.autograd.Function):
         ctx: Any, x: Tensor, layout: Layout | None, transposed: bool, out_layout: Layout | None, fill: complex
     ) -> Tensor:
         ctx.layout, ctx.transposed, ctx.out_layout = layout, transposed, out_layout
-        return _kernel(x, layout, transposed, out_layout, fill)
+        return _kernel_for(x)(x, layout, transposed, out_layout, fill)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,11 +1,11 @@
 """The matrix product. Its gradients are products of transposed operands, summed over broadcast axes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _get_fp32_precision_getter
-from torch.compiler import is_dynamo_compiling
 
 from brickwork import _C
 from brickwork._checks import Shape
@@ -14,32 +14,21 @@ from brickwork._layout import Layout
 from brickwork._primitives.operand import Operand, new_output, operand_shape, transpose
 
 
-def matmul(a: Operand, b: Operand, out_layout: Layout | None, out_shape: Shape) -> Tensor:
-    """a b in `out_layout`, or dense. Products are summed over the batch axes that `out_shape` lacks."""
-    if not needs_autograd(a[0], b[0]):
-        return _kernel(*a, *b, out_layout, out_shape)
-    if is_dynamo_compiling() and a[0] is b[0]:
-        # Dynamo refuses a Function that gets one tensor twice.
-        b = (b[0].view_as(b[0]), b[1], b[2])
-    product: Tensor = _Matmul.apply(*a, *b, out_layout, out_shape)
-    return product
+def matmul(left: Operand, right: Operand, out_layout: Layout | None, out_shape: Shape) -> Tensor:
+    """The product in `out_layout`, or dense, summed over the batch axes that `out_shape` lacks."""
+    a, a_layout, a_transposed = left
+    b, b_layout, b_transposed = right
+    if needs_autograd(a, b):
+        run: Callable[..., Tensor] = _Matmul.apply
+        if a is b:
+            # Dynamo refuses a Function that gets one tensor twice.
+            b = b.view_as(b)
+    else:
+        run = _kernel_for(a, b)
+    return run(a, a_layout, a_transposed, b, b_layout, b_transposed, out_layout, out_shape)
 
 
-def _allocate(
-    a: Tensor,
-    _a_layout: Layout | None,
-    _a_transposed: bool,
-    _b: Tensor,
-    _b_layout: Layout | None,
-    _b_transposed: bool,
-    out_layout: Layout | None,
-    out_shape: Shape,
-) -> Tensor:
-    return new_output(a, out_layout, out_shape)
-
-
-def _launch(
-    out: Tensor,
+def _run(
     a: Tensor,
     a_layout: Layout | None,
     a_transposed: bool,
@@ -47,23 +36,25 @@ def _launch(
     b_layout: Layout | None,
     b_transposed: bool,
     out_layout: Layout | None,
-    _out_shape: Shape,
-) -> None:
-    _C.matmul(
-        out, a, a_layout, a_transposed, b, b_layout, b_transposed, out_layout, a.is_cuda and allows_tf32()
-    )
+    out_shape: Shape,
+) -> Tensor:
+    out = new_output(a, out_layout, out_shape)
+    # PyTorch's older switches, such as allow_tf32, write this setting too, and reading those may raise.
+    allow_tf32 = a.is_cuda and _get_fp32_precision_getter("cuda", "matmul") == "tf32"
+    _C.matmul(out, a, a_layout, a_transposed, b, b_layout, b_transposed, out_layout, allow_tf32)
+    return out
 
 
-def allows_tf32() -> bool:
-    """PyTorch's older switches, such as allow_tf32, write this setting too; reading those may raise."""
-    return _get_fp32_precision_getter("cuda", "matmul") == "tf32"
+def _allocate(a: Tensor, *arguments: Any) -> Tensor:
+    *_, out_layout, out_shape = arguments
+    return new_output(a, out_layout, out_shape)
 
 
-_kernel = define_kernel(
+_kernel_for = define_kernel(
     "matmul(Tensor a, Layout? a_layout, bool a_transposed, Tensor b, Layout? b_layout, bool b_transposed, "
     "Layout? out_layout, SymInt[] out_shape) -> Tensor",
+    _run,
     _allocate,
-    _launch,
 )
 
 _Storage = tuple[Layout | None, bool, Shape, bool]
@@ -103,7 +94,7 @@ class _Matmul(torch.autograd.Function):
         ctx.a_storage = _storage_of(a, a_layout, a_transposed)
         ctx.b_storage = _storage_of(b, b_layout, b_transposed)
         ctx.out_layout = out_layout
-        return _kernel(a, a_layout, a_transposed, b, b_layout, b_transposed, out_layout, out_shape)
+        return _kernel_for(a, b)(a, a_layout, a_transposed, b, b_layout, b_transposed, out_layout, out_shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -22,4 +22,6 @@ def transpose(operand: Operand) -> Operand:
 def new_output(like: Tensor, layout: Layout | None, dense_shape: Shape) -> Tensor:
     """Uninitialised values for `layout`, or a dense tensor if that is None."""
     # PyTorch parses separate sizes faster than a tuple.
-    return like.new_empty(*(dense_shape if layout is None else layout._values_shape))
+    if layout is None:
+        return like.new_empty(*dense_shape)
+    return like.new_empty(layout.nnz, layout._block_size, layout._block_size)
