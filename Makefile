@@ -1,0 +1,57 @@
+# Each target does its own set-up in .venv, and needs only a C++20 compiler and Python 3.11 or later.
+#   make demo         trains a small sparse Transformer; ARGS="--text FILE" picks the text
+#   make test         runs the C++ and Python tests on every kernel tier of this machine; ARGS go to pytest
+#   make benchmark    times the kernels; ARGS="--help" lists the options
+#   make lint         runs the formatters' checks and the linters
+# The variable CMAKE_ARGS passes options to CMake.
+
+PYTHON ?= python3
+BUILD := build/dev
+BIN := $(CURDIR)/.venv/bin
+PIP := "$(BIN)/python" -m pip --disable-pip-version-check
+export PATH := $(BIN):$(PATH)
+
+# Prints the requirements that a Python expression picks from pyproject.toml, there named `p`.
+requirements = "$(BIN)/python" -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb')); print(*$(1), sep='\n')"
+# Without isolation the paths of the build tools stay the same, which keeps rebuilds incremental.
+INSTALL := $(PIP) install --verbose --no-build-isolation --no-deps --editable . --config-settings build-dir=$(BUILD)
+SOURCES = git ls-files -z --cached --others --exclude-standard
+
+.PHONY: demo test benchmark lint install install-with-tests
+
+demo: install
+	"$(BIN)/python" examples/train_lm.py $(ARGS)
+
+test: install-with-tests
+	"$(BIN)/ctest" --test-dir $(BUILD) --output-on-failure --no-tests=error
+	"$(BIN)/python" -m pytest $(ARGS)
+
+benchmark: install
+	"$(BIN)/python" -m benchmarks $(ARGS)
+
+lint: .venv/lint.txt install-with-tests
+	$(SOURCES) '*.h' '*.cpp' '*.cuh' '*.cu' | xargs -0 "$(BIN)/clang-format" --dry-run --Werror
+	"$(BIN)/ruff" format --check
+	"$(BIN)/ruff" check
+	"$(BIN)/mypy"
+	.ci/clang-tidy $(BUILD)
+
+install: .venv/requirements.txt
+	$(INSTALL)
+
+install-with-tests: .venv/requirements.txt
+	$(INSTALL) --config-settings cmake.define.BRICKWORK_TESTS=ON --config-settings build.targets=all
+
+.venv/pyvenv.cfg:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or later is needed: set PYTHON')"
+	$(PYTHON) -m venv .venv
+
+.venv/requirements.txt: pyproject.toml | .venv/pyvenv.cfg
+	$(call requirements,p['build-system']['requires'] + p['project']['dependencies'] + p['dependency-groups']['dev']) > $@
+	$(PIP) install --requirement $@
+
+.venv/lint.txt: pyproject.toml | .venv/pyvenv.cfg
+	$(call requirements,p['dependency-groups']['lint']) > $@
+	$(PIP) install --requirement $@
+
+.DELETE_ON_ERROR:

@@ -1,0 +1,56 @@
+"""The example and the benchmark run, and their own checks can fail. Nothing here depends on a timing."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.data import verify
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
+
+
+def test_the_example_learns_and_agrees_with_its_dense_twin():
+    process = run(
+        "examples/train_lm.py", "--device", "cpu", "--steps", 15, "--text", ROOT / "examples/train_lm.py"
+    )
+    assert process.returncode == 0, process.stderr
+    first = float(re.search(r"step +1: loss (\S+)", process.stdout)[1])
+    sparse, dense = map(float, re.findall(r"^(?:brickwork|dense twin) +(\S+)", process.stdout, re.MULTILINE))
+    assert sparse < first - 1.5
+    # The losses are printed to three places.
+    assert sparse == pytest.approx(dense, abs=0.0015)
+
+
+def test_the_benchmark_writes_its_rows_and_reuses_peers(tmp_path):
+    common = ["-m", "benchmarks", "--small", "--device", "cpu", "--suites", "matmul", "memory", "cpu-matmul"]
+    common += ["--rows", "block 32"]
+    first = run(*common, "--peers", "torch-bsr", "--output", tmp_path / "first")
+    assert first.returncode == 0, first.stdout + first.stderr
+    second = run(*common, "--reuse-peers", tmp_path / "first.json", "--output", tmp_path / "second")
+    assert second.returncode == 0, second.stdout + second.stderr
+    key = "cpu-matmul: float32, sparse x dense, random p 0.1, block 32"
+    timed, reused = (
+        json.loads((tmp_path / f"{name}.json").read_text())["rows"][key] for name in ("first", "second")
+    )
+    assert isinstance(timed["peers"]["torch-bsr"], float)
+    assert reused["peers"] == timed["peers"]
+    assert "| softmax backward, bfloat16, block 32 |" in (tmp_path / "second.md").read_text()
+
+
+def test_the_benchmark_notices_one_missing_pair_of_blocks():
+    a, b = torch.randn(64, 8192), torch.randn(8192, 64)
+    product = a @ b
+    verify(product.bfloat16(), product)
+    wrong = product.clone()
+    wrong[:16, :16] -= a[:16, :16] @ b[:16, :16]
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        verify(wrong.bfloat16(), product)
