@@ -1,4 +1,7 @@
 // Cuts a copy into tiles that lie in one block of each side. Memory sets the pace, so one tier serves all.
+#include <array>
+#include <span>
+
 #include "cpu/backend.h"
 #include "cpu/rectangles.h"
 #include "cpu/tasks.h"
@@ -8,8 +11,48 @@ namespace {
 
 constexpr double kBytesPerThread = 256 << 10;
 constexpr int64_t kMaxTileSide = 128;
-// The width of one task of a dense output.
+// The size of a task: in columns of a dense output, and in elements of a sparse one.
 constexpr int64_t kBandCols = 4096;
+constexpr int64_t kTaskElements = 64 << 10;
+
+/// Holds back a few copies, so that each can prefetch for a later one. Their runs are too short for the
+/// processor to see them coming.
+template <int kBytes>
+class CopyPipeline {
+ public:
+  explicit CopyPipeline(int64_t side)
+      : depth_(clamped<int64_t>(kAheadBytes / (side * side * kBytes), 1, kMaxDepth)) {}
+
+  void add(const Corner& from, const Corner& to, int64_t rows, int64_t cols) {
+    tiles_[added_++ % tiles_.size()] = {from, to, rows, cols};
+    if (added_ - done_ > depth_) copy_oldest();
+  }
+
+  void finish() {
+    while (done_ < added_) copy_oldest();
+  }
+
+ private:
+  struct Tile {
+    Corner from;
+    Corner to;
+    int64_t rows;
+    int64_t cols;
+  };
+  static constexpr int kMaxDepth = 7;
+  static constexpr int kAheadBytes = 2048;
+
+  void copy_oldest() {
+    const Tile& tile = tiles_[done_++ % tiles_.size()];
+    copy_rectangle<kBytes>(tile.from, tile.to, tile.rows, tile.cols,
+                           tiles_[(added_ - 1) % tiles_.size()].from.data);
+  }
+
+  std::array<Tile, kMaxDepth + 1> tiles_;
+  int64_t depth_;
+  int64_t added_ = 0;
+  int64_t done_ = 0;
+};
 
 template <int kBytes>
 class Copier {
@@ -22,11 +65,13 @@ class Copier {
 
   void run(const Queue& queue) const {
     if (out_.sparse) {
-      const int64_t bands = out_.block_size() / side_;
-      const int64_t elements = out_.index.nnz() << (2 * out_.block_shift);
-      run_tasks(queue, threads(elements), out_.index.nnz() * bands, 0, [&](int64_t task, std::byte*) {
-        write_block_band(out_.stored_block(task / bands), task % bands * side_);
-      });
+      const int64_t bands = out_.index.nnz() * (out_.block_size() / side_);
+      const int64_t band_elements = side_ * out_.block_size();
+      const int64_t per_task = ceil_div(kTaskElements, band_elements);
+      run_tasks(queue, threads(bands * band_elements), ceil_div(bands, per_task), 0,
+                [&](int64_t task, std::byte*) {
+                  write_block_bands(task * per_task, lesser((task + 1) * per_task, bands));
+                });
       return;
     }
     const int64_t across = ceil_div(out_.cols, kBandCols);
@@ -39,9 +84,7 @@ class Copier {
   }
 
  private:
-  struct Element {
-    std::byte bytes[kBytes];
-  };
+  using Element = std::array<std::byte, kBytes>;
 
   static int threads(int64_t elements) {
     return threads_for(static_cast<double>(elements) * kBytes, kBytesPerThread);
@@ -56,43 +99,84 @@ class Copier {
     return corner(x_, row < x_.rows && col < x_.cols ? x_.locate<Element>(x, row, col) : nullptr);
   }
 
-  /// Writes `rows` x `cols` elements from (row, col) on, all inside the output and one block of `x`.
-  void write_tile(const Matrix& x, int64_t row, int64_t col, Corner to, int64_t rows, int64_t cols) const {
-    const Corner from = source(x, row, col);
-    if (from.data == nullptr) {
-      fill_rectangle<kBytes>(fill_, to, rows, cols);
-      return;
+  /// Writes at most `side_` rows from (row, col) on, all inside the output.
+  void write_tiles(const Matrix& x, int64_t row, int64_t col, const Corner& to, int64_t rows, int64_t cols,
+                   CopyPipeline<kBytes>& pipeline) const {
+    for (int64_t at = 0; at < cols; at += side_) {
+      const Corner from = source(x, row, col + at);
+      const int64_t width = lesser(side_, cols - at);
+      const int64_t x_rows = lesser(rows, x_.rows - row);
+      const int64_t x_cols = lesser(width, x_.cols - col - at);
+      if (from.data == nullptr || x_rows < rows || x_cols < width)
+        fill_rectangle<kBytes>(fill_, to.at(0, at), rows, width);
+      if (from.data != nullptr) pipeline.add(from, to.at(0, at), x_rows, x_cols);
     }
-    const int64_t x_rows = lesser(rows, x_.rows - row);
-    const int64_t x_cols = lesser(cols, x_.cols - col);
-    if (x_rows < rows || x_cols < cols) fill_rectangle<kBytes>(fill_, to, rows, cols);
-    copy_rectangle<kBytes>(from, to, x_rows, x_cols);
   }
 
-  void write_block_band(const StoredBlock& block, int64_t first_row) const {
-    const int64_t size = out_.block_size();
-    const int64_t row = block.block_row * size + first_row;
-    const int64_t col = block.block_col * size;
-    const Corner to =
-        corner(out_, static_cast<Element*>(out_.data) + out_.offset_in_block(block.position, row, col));
-    const int64_t rows = lesser(side_, out_.rows - row);
-    const int64_t cols = lesser(size, out_.cols - col);
-    if (rows < side_ || cols < size) fill_rectangle<kBytes>(Move{}, to, side_, size);
-    const Matrix x = x_.matrix(block.batch);
-    for (int64_t at = 0; at < cols && rows > 0; at += side_) {
-      write_tile(x, row, col + at, to.at(0, at), rows, lesser(side_, cols - at));
+  /// The same in the order of the output's memory, where both sides run along rows and have one size.
+  void write_rows(const Matrix& x, int64_t row, int64_t col, const Corner& to, int64_t rows,
+                  int64_t cols) const {
+    struct Run {
+      const std::byte* from;
+      int64_t bytes;
+    };
+    std::array<Run, kBandCols / 16> runs;
+    int count = 0;
+    const int64_t width = x_.sparse ? side_ : cols;
+    for (int64_t at = 0; at < cols; at += width) {
+      const Run run{source(x, row, col + at).data, lesser(width, cols - at) * kBytes};
+      if (run.from == nullptr && count > 0 && runs[count - 1].from == nullptr) {
+        runs[count - 1].bytes += run.bytes;
+      } else {
+        runs[count++] = run;
+      }
     }
+    const Move fill = fill_;
+    for (int64_t i = 0; i < rows; ++i) {
+      std::byte* target = to.at(i, 0).data;
+      const int64_t offset = i * x_.row_stride * kBytes;
+      for (const Run run : std::span(runs).first(count)) {
+        if (run.from == nullptr) {
+          fill_run<kBytes>(fill, target, run.bytes);
+        } else {
+          if (x_.sparse) prefetch_run(run.from + offset + 2 * run.bytes, run.bytes);
+          copy_run<kBytes>(run.from + offset, target, run.bytes);
+        }
+        target += run.bytes;
+      }
+    }
+  }
+
+  /// Bands of `side_` rows are numbered through all stored blocks.
+  void write_block_bands(int64_t first, int64_t last) const {
+    const int64_t size = out_.block_size();
+    const int band_shift = out_.block_shift - lowest_bit(side_);
+    CopyPipeline<kBytes> pipeline(side_);
+    for (int64_t band = first; band < last; ++band) {
+      const StoredBlock block = out_.stored_block(band >> band_shift);
+      const int64_t row = block.block_row * size + ((band * side_) & (size - 1));
+      const int64_t col = block.block_col * size;
+      const Corner to =
+          corner(out_, static_cast<Element*>(out_.data) + out_.offset_in_block(block.position, row, col));
+      const int64_t rows = lesser(side_, out_.rows - row);
+      const int64_t cols = lesser(size, out_.cols - col);
+      if (rows < side_ || cols < size) fill_rectangle<kBytes>(Move{}, to, side_, size);
+      if (rows > 0) write_tiles(x_.matrix(block.batch), row, col, to, rows, cols, pipeline);
+    }
+    pipeline.finish();
   }
 
   void write_dense_band(int64_t batch, int64_t row, int64_t col) const {
     const Corner to = corner(out_, out_.locate<Element>(out_.matrix(batch), row, col));
     const int64_t rows = lesser(side_, out_.rows - row);
     const int64_t cols = lesser(kBandCols, out_.cols - col);
-    const int64_t width = !x_.sparse && x_.col_stride == 1 ? cols : side_;
-    const Matrix x = x_.matrix(batch);
-    for (int64_t at = 0; at < cols; at += width) {
-      write_tile(x, row, col + at, to.at(0, at), rows, lesser(width, cols - at));
+    if (x_.col_stride == 1 && out_.col_stride == 1 && x_.rows == out_.rows && x_.cols == out_.cols) {
+      write_rows(x_.matrix(batch), row, col, to, rows, cols);
+      return;
     }
+    CopyPipeline<kBytes> pipeline(side_);
+    write_tiles(x_.matrix(batch), row, col, to, rows, cols, pipeline);
+    pipeline.finish();
   }
 
   const Operand& x_;

@@ -6,12 +6,12 @@ namespace brickwork::cpu {
 namespace {
 
 // Cell products per call of the microkernel: enough to hide its start, and few enough to stay in L1.
-constexpr double kChainLength = 12;
+constexpr double kChainLength = 16;
 // What a panel of `b` should fill of the caches, and the most that a sparse one may reserve.
 constexpr double kPanelBytes = 1 << 20;
 constexpr double kMaxPanelBytes = 4 << 20;
 // Products that each packed cell should take part in, to pay for its packing.
-constexpr double kUsesOfA = 12;
+constexpr double kUsesOfA = 16;
 // What the sums of one task should fill, when they must outlive a slab.
 constexpr double kSumsBytes = 4 << 20;
 constexpr double kCellProductsPerThread = 256;
@@ -89,14 +89,13 @@ ProductPlan plan_product(const ProductProblem& problem, int packed_bytes) {
   plan.rows = cells_along(problem.out, problem.out.rows);
   plan.cols = cells_along(problem.out, problem.out.cols);
   plan.inner = ceil_div(problem.a.cols, kCellSide);
-  plan.slab_depth = part_size(plan.inner, 1.5 * kChainLength / (a_density * b_density));
+  plan.slab_depth = part_size(plan.inner, kChainLength / (a_density * b_density));
   plan.single_pass = plan.slab_depth == plan.inner && problem.terms == 1;
 
   const double column_bytes = static_cast<double>(plan.slab_depth) * cell_bytes;
-  const double wanted_cols = greater(kPanelBytes / (column_bytes * b_density), kUsesOfA / out_density);
-  plan.panel_cols =
-      part_size(plan.cols, lesser(problem.out.sparse ? wanted_cols : kPanelBytes / (column_bytes * b_density),
-                                  kMaxPanelBytes / column_bytes));
+  const double cached_cols = kPanelBytes / (column_bytes * b_density);
+  const double wanted_cols = problem.out.sparse ? greater(cached_cols, kUsesOfA / out_density) : cached_cols;
+  plan.panel_cols = part_size(plan.cols, lesser(wanted_cols, kMaxPanelBytes / column_bytes));
   plan.panels = ceil_div(plan.cols, plan.panel_cols);
 
   const double out_cells = out_density * static_cast<double>(plan.rows) * static_cast<double>(plan.cols);

@@ -16,16 +16,19 @@ struct VectorOf {
 template <class T, int kLanes>
 using Vector = typename VectorOf<T, kLanes>::Type;
 
-/// These two need no alignment.
+/// Unlike memcpy, this keeps the type, and with it GCC keeps a vector in one register.
+template <class V>
+struct [[gnu::packed, gnu::may_alias]] Unaligned {
+  V value;
+};
+
 template <class V>
 BW_HOST_DEVICE V load_bytes(const void* from) {
-  V value;
-  __builtin_memcpy(&value, from, sizeof(V));
-  return value;
+  return static_cast<const Unaligned<V>*>(from)->value;
 }
 template <class V>
 BW_HOST_DEVICE void store_bytes(void* to, V value) {
-  __builtin_memcpy(to, &value, sizeof(V));
+  static_cast<Unaligned<V>*>(to)->value = value;
 }
 
 /// Within each group of kGroup lanes, alternates chunks of kChunk lanes from one half of `a` and of `b`.

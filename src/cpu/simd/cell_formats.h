@@ -9,32 +9,53 @@
 
 namespace brickwork::cpu::BRICKWORK_TIER {
 
-/// to[i][j] = from[i][j], converted. The strides are those of i.
-template <class From, class To>
-BW_HOST_DEVICE void convert_cell(const From* from, int64_t from_stride, To* to, int64_t to_stride) {
+/// A cell in an operand: 16 runs of 16 contiguous elements. Reading the start of a run prefetches the same
+/// run of the cell at `upcoming`; in one burst, most of the prefetches would be dropped.
+template <class T>
+struct PrefetchingReader {
+  const T* data;
+  int64_t stride;
+  const T* upcoming;
+
+  BW_HOST_DEVICE const T* at(int64_t run, int element) const {
+    if (element == 0) __builtin_prefetch(upcoming + run * stride + kCellSide - 1, 0, 2);
+    return data + run * stride + element;
+  }
+};
+
+template <class Real>
+struct SumsReader {
+  const Real* data;
+
+  BW_HOST_DEVICE const Real* at(int64_t run, int element) const { return data + run * kCellSide + element; }
+};
+
+/// to[i * stride + j] = from.at(i, j), converted.
+template <class Reader, class To>
+BW_HOST_DEVICE void convert_cell(Reader from, To* to, int64_t stride) {
 #pragma GCC unroll 4
-  for (int i = 0; i < kCellSide; ++i, from += from_stride, to += to_stride) {
+  for (int i = 0; i < kCellSide; ++i, to += stride) {
 #pragma GCC unroll 8
-    for (int j = 0; j < kCellSide; j += kLanesOf<RealOf<From>>) store(to + j, load(from + j));
+    for (int j = 0; j < kCellSide; j += kLanesOf<RealOf<To>>) store(to + j, load(from.at(i, j)));
   }
 }
 
-/// to[j][i] = from[i][j], converted.
-template <class From, class To>
-BW_HOST_DEVICE void transpose_cell(const From* from, int64_t from_stride, To* to, int64_t to_stride) {
-  constexpr int kLanes = kLanesOf<RealOf<From>>;
-  // Whole rows in memory are finished early, since a stride of 4096 bytes lets L1 hold only a few.
-  constexpr bool kByTarget = sizeof(To) <= sizeof(From);
+/// to[j * stride + i] = from.at(i, j), converted.
+template <class Reader, class To>
+BW_HOST_DEVICE void transpose_cell(Reader from, To* to, int64_t stride) {
+  constexpr int kLanes = kLanesOf<RealOf<To>>;
+  // The operand's runs are finished one group at a time: at a stride of 4096 bytes, L1 holds only a few.
+  constexpr bool kWritesOperand = std::is_same_v<Reader, SumsReader<RealOf<To>>>;
   for (int outer = 0; outer < kCellSide; outer += kLanes) {
     for (int inner = 0; inner < kCellSide; inner += kLanes) {
-      const int i = kByTarget ? inner : outer;
-      const int j = kByTarget ? outer : inner;
-      Simd<RealOf<From>> square[kLanes];
+      const int i = kWritesOperand ? inner : outer;
+      const int j = kWritesOperand ? outer : inner;
+      Simd<RealOf<To>> square[kLanes];
 #pragma GCC unroll 16
-      for (int lane = 0; lane < kLanes; ++lane) square[lane] = load(from + (i + lane) * from_stride + j);
+      for (int lane = 0; lane < kLanes; ++lane) square[lane] = load(from.at(i + lane, j));
       transpose(square);
 #pragma GCC unroll 16
-      for (int lane = 0; lane < kLanes; ++lane) store(to + (j + lane) * to_stride + i, square[lane]);
+      for (int lane = 0; lane < kLanes; ++lane) store(to + (j + lane) * stride + i, square[lane]);
     }
   }
 }
@@ -51,16 +72,16 @@ struct CellFormat {
   }
 
   /// The source has a stride of 1 along the inner axis; the cell lies line by line.
-  BW_HOST_DEVICE static void pack_lines(const T* from, int64_t stride, Word* cell) {
-    convert_cell(from, stride, cell, kCellSide);
+  BW_HOST_DEVICE static void pack_lines(PrefetchingReader<T> from, Word* cell) {
+    convert_cell(from, cell, kCellSide);
   }
   /// The source has a stride of 1 across the lines; the cell lies step by step.
-  BW_HOST_DEVICE static void pack_steps(const T* from, int64_t stride, Word* cell) {
-    convert_cell(from, stride, cell, kCellSide);
+  BW_HOST_DEVICE static void pack_steps(PrefetchingReader<T> from, Word* cell) {
+    convert_cell(from, cell, kCellSide);
   }
   /// The source is as for pack_lines, and the cell as for pack_steps.
-  BW_HOST_DEVICE static void pack_lines_as_steps(const T* from, int64_t stride, Word* cell) {
-    transpose_cell(from, stride, cell, kCellSide);
+  BW_HOST_DEVICE static void pack_lines_as_steps(PrefetchingReader<T> from, Word* cell) {
+    transpose_cell(from, cell, kCellSide);
   }
 };
 
@@ -78,27 +99,26 @@ struct CellFormat<BFloat16> {
     return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(b), bits_as<__m512bh>(a));
   }
 
-  BW_HOST_DEVICE static void pack_lines(const BFloat16* from, int64_t stride, Word* cell) {
+  BW_HOST_DEVICE static void pack_lines(PrefetchingReader<BFloat16> from, Word* cell) {
 #pragma GCC unroll 4
     for (int64_t line = 0; line < kCellSide; ++line) {
-      store_bytes(cell + line * kSteps, load_bytes<Line>(from + line * stride));
+      store_bytes(cell + line * kSteps, load_bytes<Line>(from.at(line, 0)));
     }
   }
 
-  BW_HOST_DEVICE static void pack_steps(const BFloat16* from, int64_t stride, Word* cell) {
+  BW_HOST_DEVICE static void pack_steps(PrefetchingReader<BFloat16> from, Word* cell) {
 #pragma GCC unroll 4
-    for (int64_t step = 0; step < kSteps; ++step, from += 2 * stride) {
-      store_bytes(cell + step * kCellSide,
-                  widen(load_bytes<HalfWords>(from)) | widen(load_bytes<HalfWords>(from + stride)) << 16);
+    for (int64_t step = 0; step < kSteps; ++step) {
+      store_bytes(cell + step * kCellSide, widen(load_bytes<HalfWords>(from.at(2 * step, 0))) |
+                                               widen(load_bytes<HalfWords>(from.at(2 * step + 1, 0))) << 16);
     }
   }
 
-  BW_HOST_DEVICE static void pack_lines_as_steps(const BFloat16* from, int64_t stride, Word* cell) {
+  BW_HOST_DEVICE static void pack_lines_as_steps(PrefetchingReader<BFloat16> from, Word* cell) {
     for (int64_t first = 0; first < kCellSide; first += kSteps) {
       Line square[kSteps];
 #pragma GCC unroll 8
-      for (int64_t line = 0; line < kSteps; ++line)
-        square[line] = load_bytes<Line>(from + (first + line) * stride);
+      for (int64_t line = 0; line < kSteps; ++line) square[line] = load_bytes<Line>(from.at(first + line, 0));
       transpose(square);
 #pragma GCC unroll 8
       for (int64_t step = 0; step < kSteps; ++step)

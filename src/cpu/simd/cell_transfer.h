@@ -58,38 +58,26 @@ BW_HOST_DEVICE CellPlace<T> place_of(const Region<T>& region, int line, int col,
           region.along_lines() ? cols : rows};
 }
 
-/// Calls `visit(place)` for the cells of a table, in the order of memory and some time after prefetching
-/// each: the runs are too short for the processor to do that.
+/// Calls `visit(place)` for the cells of a table, in the order of memory.
 template <class T, int kMaxLines, class Visit>
 BW_HOST_DEVICE void visit_cells(const Region<T>& region, const CellTable<kMaxLines>& table,
                                 const Visit& visit) {
-  constexpr unsigned kDelay = 4;
-  const int64_t stride = region.stride();
-  CellPlace<T> waiting[kDelay];
-  unsigned count = 0;
-  const auto enqueue = [&](int line, int col, int number) __attribute__((always_inline)) {
-    CellPlace<T>& place = waiting[count % kDelay];
-    if (count++ >= kDelay) visit(place);
-    place = place_of(region, line, col, number);
-#pragma GCC unroll 4
-    for (int run = 0; run < place.runs; ++run) __builtin_prefetch(place.data + run * stride + kCellSide - 1);
-  };
   if (region.along_lines()) {
     for (int line = 0; line < table.lines; ++line) {
       int number = table.starts[line];
-      for (CellSet rest = table.cells[line]; !rest.empty();) enqueue(line, rest.pop_front(), number++);
+      for (CellSet rest = table.cells[line]; !rest.empty();)
+        visit(place_of(region, line, rest.pop_front(), number++));
     }
-  } else {
-    int taken[kMaxLines];
-    for (int line = 0; line < table.lines; ++line) taken[line] = table.starts[line];
-    for (CellSet rest = table.any; !rest.empty();) {
-      const int col = rest.pop_front();
-      for (int line = 0; line < table.lines; ++line) {
-        if (table.cells[line].has(col)) enqueue(line, col, taken[line]++);
-      }
+    return;
+  }
+  int taken[kMaxLines];
+  for (int line = 0; line < table.lines; ++line) taken[line] = table.starts[line];
+  for (CellSet rest = table.any; !rest.empty();) {
+    const int col = rest.pop_front();
+    for (int line = 0; line < table.lines; ++line) {
+      if (table.cells[line].has(col)) visit(place_of(region, line, col, taken[line]++));
     }
   }
-  for (unsigned i = count < kDelay ? 0 : count - kDelay; i < count; ++i) visit(waiting[i % kDelay]);
 }
 
 /// Copies the part of a cell that lies inside the matrix.
@@ -108,23 +96,22 @@ void copy_inside(const CellPlace<T>& place, const T* from, int64_t from_stride, 
 }
 
 template <class T>
-[[gnu::noinline]] void pack_cell(const CellPlace<T>& place, int64_t stride, bool along_lines, bool as_steps,
-                                 typename CellFormat<T>::Word* cell) {
+[[gnu::noinline]] void pack_cell(const Region<T>& region, const CellPlace<T>& place, const T* upcoming,
+                                 bool as_steps, typename CellFormat<T>::Word* cell) {
   using Format = CellFormat<T>;
-  const T* from = place.data;
+  PrefetchingReader<T> from{place.data, region.stride(), upcoming};
   alignas(64) T padded[kCellElements];
   if (!place.is_whole()) {
     __builtin_memset(padded, 0, sizeof(padded));
-    copy_inside(place, from, stride, padded, kCellSide);
-    from = padded;
-    stride = kCellSide;
+    copy_inside(place, place.data, region.stride(), padded, kCellSide);
+    from = {padded, kCellSide, padded};
   }
-  if (!along_lines) {
-    Format::pack_steps(from, stride, cell);
+  if (!region.along_lines()) {
+    Format::pack_steps(from, cell);
   } else if (as_steps) {
-    Format::pack_lines_as_steps(from, stride, cell);
+    Format::pack_lines_as_steps(from, cell);
   } else {
-    Format::pack_lines(from, stride, cell);
+    Format::pack_lines(from, cell);
   }
 }
 
@@ -133,20 +120,32 @@ template <class T, int kMaxLines>
 void pack_cells(const Region<T>& region, const CellTable<kMaxLines>& table, bool as_steps,
                 typename CellFormat<T>::Word* packed) {
   constexpr int64_t kCellWords = CellFormat<T>::kSteps * kCellSide;
-  visit_cells(region, table, [&](const CellPlace<T>& place) {
-    pack_cell(place, region.stride(), region.along_lines(), as_steps, packed + place.number * kCellWords);
+  // Each cell prefetches the one this far ahead: the runs are too short for the processor to see them coming.
+  constexpr unsigned kDelay = 4;
+  CellPlace<T> waiting[kDelay];
+  unsigned count = 0;
+  visit_cells(region, table, [&](const CellPlace<T>& upcoming) {
+    CellPlace<T>& place = waiting[count % kDelay];
+    if (count++ >= kDelay)
+      pack_cell(region, place, upcoming.data, as_steps, packed + place.number * kCellWords);
+    place = upcoming;
   });
+  for (unsigned i = count < kDelay ? 0 : count - kDelay; i < count; ++i) {
+    const CellPlace<T>& place = waiting[i % kDelay];
+    pack_cell(region, place, place.data, as_steps, packed + place.number * kCellWords);
+  }
 }
 
 template <class T>
 [[gnu::noinline]] void store_cell(const Region<T>& region, const CellPlace<T>& place, const RealOf<T>* sums) {
+  const SumsReader<RealOf<T>> from{sums};
   alignas(64) T rounded[kCellElements];
   T* to = place.is_whole() ? place.data : rounded;
   const int64_t stride = region.stride();
   if (region.along_lines()) {
-    convert_cell(sums, kCellSide, to, place.is_whole() ? stride : kCellSide);
+    convert_cell(from, to, place.is_whole() ? stride : kCellSide);
   } else {
-    transpose_cell(sums, kCellSide, to, place.is_whole() ? stride : kCellSide);
+    transpose_cell(from, to, place.is_whole() ? stride : kCellSide);
   }
   if (place.is_whole()) return;
   if (region.operand.sparse) {

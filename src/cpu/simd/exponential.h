@@ -32,20 +32,20 @@ struct ExpConstants<double> {
   static constexpr double kLn2Low = 1.90821492927058770002e-10;
 };
 
-consteval double inverse_factorial(int n) {
+constexpr double inverse_factorial(int n) {
   double factorial = 1;
   for (int i = 2; i <= n; ++i) factorial *= i;
   return 1 / factorial;
 }
 
-/// The terms from r^kPower on, divided by r^kPower.
+/// Every second term from r^kPower on, divided by r^kPower. Two such chains halve the latency.
 template <class Real, int kPower>
-BW_HOST_DEVICE Simd<Real> taylor_tail(Simd<Real> r) {
+BW_HOST_DEVICE Simd<Real> alternate_terms(Simd<Real> r_squared) {
   constexpr auto kCoefficient = static_cast<Real>(inverse_factorial(kPower));
-  if constexpr (kPower == ExpConstants<Real>::kDegree) {
+  if constexpr (kPower + 2 > ExpConstants<Real>::kDegree) {
     return splat(kCoefficient);
   } else {
-    return taylor_tail<Real, kPower + 1>(r) * r + kCoefficient;
+    return alternate_terms<Real, kPower + 2>(r_squared) * r_squared + kCoefficient;
   }
 }
 
@@ -58,13 +58,12 @@ BW_HOST_DEVICE Simd<Real> exp_of_nonpositive(Simd<Real> x) {
   // Adding this rounds to an integer, and leaves the exponent field of 2^n in the lowest bits.
   constexpr auto kRounder = static_cast<Real>((Bits{3} << (Constants::kMantissaBits - 1)) + Constants::kBias);
 
-  const auto underflows = x < Constants::kLowest;
-  x = underflows ? Simd<Real>{} : x;
   const Simd<Real> shifted = x * kLog2E + kRounder;
   const Simd<Real> n = shifted - kRounder;
   const Simd<Real> r = x - n * Constants::kLn2High - n * Constants::kLn2Low;
   const auto power = bits_as<Simd<Real>>(bits_as<Simd<Bits>>(shifted) << Constants::kMantissaBits);
-  return underflows ? Simd<Real>{} : taylor_tail<Real, 0>(r) * power;
+  const Simd<Real> series = alternate_terms<Real, 0>(r * r) + r * alternate_terms<Real, 1>(r * r);
+  return x < Constants::kLowest ? Simd<Real>{} : series * power;
 }
 
 }  // namespace brickwork::cpu::BRICKWORK_TIER

@@ -7,8 +7,14 @@
 namespace brickwork::cpu::BRICKWORK_TIER {
 namespace {
 
-using Stripe = CellTable<kStripeRows>;
 using Panel = CellTable<CellSet::kCapacity>;
+
+/// The output cells of some rows, and the cells of `a` that they need from one slab.
+struct Stripe {
+  int64_t first_row;
+  CellTable<kStripeRows> out;
+  CellTable<kStripeRows> a;
+};
 
 /// One term, and a range of its inner axis.
 struct Slab {
@@ -35,7 +41,8 @@ class TaskRunner {
         packed_b_(reinterpret_cast<Word*>(scratch + plan.b_offset)) {}
 
   void run() const {
-    const CellSet cols = cells_in_any_row(problem_.out, out_, task_.first_col, task_.cols);
+    CellSet cols = CellSet::none();
+    for_each_row([&](int64_t row) { cols = cols | out_row(row); });
     if (cols.empty()) return;
     for (int64_t term = 0; term < problem_.terms; ++term) {
       const int64_t batch = task_.batch * problem_.terms + term;
@@ -56,66 +63,109 @@ class TaskRunner {
   static constexpr int kCellWords = Format::kSteps * kCellSide;
   static constexpr int kLanes = kLanesOf<Real>;
 
-  /// The union over this task's rows.
-  CellSet cells_in_any_row(const Operand& operand, const Matrix& matrix, int64_t first, int count) const {
-    const CellSet all = CellSet::first(count);
-    if (!operand.sparse) return all;
-    CellSet cells = CellSet::none();
-    for (int64_t stripe = task_.first_row; stripe < plan_.rows && cells != all;
-         stripe += plan_.stripe_step()) {
-      for (int64_t row = stripe; row < lesser(stripe + kStripeRows, plan_.rows); ++row) {
-        cells = cells | CellSet::of_row(operand, matrix, row, first, count);
-      }
+  template <class Visit>
+  BW_HOST_DEVICE void for_each_row(const Visit& visit) const {
+    for (int64_t stripe = task_.first_row; stripe < plan_.rows; stripe += plan_.stripe_step()) {
+      for (int64_t row = stripe; row < lesser(stripe + kStripeRows, plan_.rows); ++row) visit(row);
     }
-    return cells;
   }
 
-  void run_slab(const Slab& slab, CellSet cols) const {
-    const CellSet inner = cells_in_any_row(problem_.a, slab.a, slab.first, slab.depth);
-    Panel panel;
+  CellSet out_row(int64_t row) const {
+    return CellSet::of_row(problem_.out, out_, row, task_.first_col, task_.cols);
+  }
+
+  CellSet a_row(const Slab& slab, int64_t row) const {
+    return row < a_rows_ ? CellSet::of_row(problem_.a, slab.a, row, slab.first, slab.depth) : CellSet::none();
+  }
+
+  /// The stored cells of `b` that lie between a cell of `a` and one of the output. Only `cols` have outputs.
+  void list_panel(const Slab& slab, CellSet cols, Panel& panel) const {
+    CellSet needed[CellSet::kCapacity];
+    CellSet shared = problem_.a.sparse ? CellSet::none() : CellSet::first(slab.depth);
+    for (int line = 0; line < task_.cols; ++line) needed[line] = CellSet::none();
+    if (problem_.a.sparse) {
+      for_each_row([&](int64_t row) {
+        const CellSet inner = a_row(slab, row);
+        if (!problem_.out.sparse) {
+          shared = shared | inner;
+          return;
+        }
+        for (CellSet outputs = out_row(row); !outputs.empty();) {
+          CellSet& cells = needed[outputs.pop_front()];
+          cells = cells | inner;
+        }
+      });
+    }
     for (int line = 0; line < task_.cols; ++line) {
       const int64_t col = task_.first_col + line;
       const bool is_used = cols.has(line) && col * kCellSide < problem_.b.cols;
-      panel.add_line(is_used ? inner & CellSet::of_row(b_transposed_, slab.b, col, slab.first, slab.depth)
+      panel.add_line(is_used ? (shared | needed[line]) &
+                                   CellSet::of_row(b_transposed_, slab.b, col, slab.first, slab.depth)
                              : CellSet::none());
     }
+  }
+
+  void run_slab(const Slab& slab, CellSet cols) const {
+    Panel panel;
+    list_panel(slab, cols, panel);
     if (panel.size == 0 && !slab.is_first && !slab.is_last) return;
     pack_cells<T>({b_transposed_, slab.b, task_.first_col, slab.first}, panel, true, packed_b_);
 
     Real* sums = sums_;
-    for (int64_t row = task_.first_row; row < plan_.rows; row += plan_.stripe_step()) {
-      const int64_t cells = run_stripe(slab, panel, row, sums);
-      if (!plan_.single_pass) sums += cells * kCellElements;
+    for (Stripe stripe = stripe_at(task_.first_row, slab, panel); stripe.out.lines > 0;) {
+      const Stripe next = stripe_at(stripe.first_row + plan_.stripe_step(), slab, panel);
+      if (stripe.out.size > 0) run_stripe(slab, panel, stripe, next, sums);
+      if (!plan_.single_pass) sums += int64_t{stripe.out.size} * kCellElements;
+      stripe = next;
     }
   }
 
-  /// Returns the number of output cells in the stripe.
-  int run_stripe(const Slab& slab, const Panel& panel, int64_t first_row, Real* sums) const {
-    Stripe out;
-    Stripe a;
+  /// Has no lines past the last row.
+  Stripe stripe_at(int64_t first_row, const Slab& slab, const Panel& panel) const {
+    Stripe stripe{.first_row = first_row};
     for (int64_t row = first_row; row < lesser(first_row + kStripeRows, plan_.rows); ++row) {
-      const CellSet outputs = CellSet::of_row(problem_.out, out_, row, task_.first_col, task_.cols);
-      out.add_line(outputs);
-      a.add_line(outputs.empty() || row >= a_rows_
-                     ? CellSet::none()
-                     : panel.any & CellSet::of_row(problem_.a, slab.a, row, slab.first, slab.depth));
+      const CellSet outputs = out_row(row);
+      stripe.out.add_line(outputs);
+      stripe.a.add_line(outputs.empty() ? CellSet::none() : panel.any & a_row(slab, row));
     }
-    const Region<T> a_region{problem_.a, slab.a, first_row, slab.first};
+    return stripe;
+  }
+
+  static void look_ahead(const Region<T>& region, const CellTable<kStripeRows>& table, Lookahead& lookahead) {
+    const int64_t stride = region.stride();
+    visit_cells(region, table, [&](const CellPlace<T>& place) {
+      for (int run = 0; run < place.runs; run += Lookahead::kRuns) {
+        lookahead.add(place.data + run * stride + kCellSide - 1, stride * sizeof(T));
+      }
+    });
+  }
+
+  void run_stripe(const Slab& slab, const Panel& panel, const Stripe& stripe, const Stripe& next,
+                  Real* sums) const {
+    const Region<T> a_region{problem_.a, slab.a, stripe.first_row, slab.first};
+    const Region<T> out_region{problem_.out, out_, stripe.first_row, task_.first_col};
+    const auto& [first_row, out, a] = stripe;
+    Lookahead lookahead;
+    if (slab.is_last) look_ahead(out_region, out, lookahead);
+    // The processor finds stored blocks by itself, as they are contiguous.
+    if (!problem_.a.sparse) look_ahead({problem_.a, slab.a, next.first_row, slab.first}, next.a, lookahead);
+
     pack_cells(a_region, a, false, packed_a_);
     for (int line = 0; line < out.lines; ++line) {
       const Chain<Format> chain{.a = packed_a_ + int64_t{a.starts[line]} * kCellWords,
                                 .sums = sums + int64_t{out.starts[line]} * kCellElements,
-                                .resume = !slab.is_first};
+                                .resume = !slab.is_first,
+                                .lookahead = &lookahead};
       if (a_region.along_lines()) {
         multiply_row<true>(chain, a.cells[line], panel, out.cells[line]);
       } else {
         multiply_row<false>(chain, a.cells[line], panel, out.cells[line]);
       }
     }
-    if (slab.is_last) store_cells<T>({problem_.out, out_, first_row, task_.first_col}, out, sums);
-    return out.size;
+    if (slab.is_last) store_cells(out_region, out, sums);
   }
 
+  /// Returns the length of the chain.
   static int link(CellSet a, CellSet b, Link* links) {
     int length = 0;
     for (CellSet both = a & b; !both.empty();) {
@@ -140,18 +190,19 @@ class TaskRunner {
       }
       // Where one vector spans a cell, a second cell with the same chain halves the broadcasts.
       const bool is_pair = kLanes == kCellSide && !outputs.empty() && panel.cells[outputs.front()] == linked;
+      const int64_t elements = is_pair ? 2 * kCellElements : kCellElements;
       chain.b = column(col);
       chain.b_gap = is_pair ? column(outputs.pop_front()) - chain.b : kLanes;
       chain.sums_gap = is_pair ? kCellElements : kLanes;
-      if (chain.length > 0 || !chain.resume) {
-        chain.next_b = chain.length == 0
-                           ? chain.b
-                           : (outputs.empty() ? packed_b_ : column(outputs.front())) + links[0].b;
-        const int64_t inside = problem_.out.cols - (task_.first_col + col) * kCellSide;
-        multiply_columns<kLineByLine>(
-            chain, is_pair ? 2 * kCellSide : static_cast<int>(clamped<int64_t>(inside, 0, kCellSide)));
+      chain.next_b = outputs.empty() ? packed_b_ : column(outputs.front());
+      if (chain.length > 0) {
+        const int64_t inside =
+            lesser<int64_t>(problem_.out.cols - (task_.first_col + col) * kCellSide, kCellSide);
+        multiply_columns<kLineByLine>(chain, is_pair ? 2 * kCellSide : static_cast<int>(inside));
+      } else if (!chain.resume) {
+        __builtin_memset(chain.sums, 0, elements * sizeof(Real));
       }
-      chain.sums += is_pair ? 2 * kCellElements : kCellElements;
+      chain.sums += elements;
     }
   }
 

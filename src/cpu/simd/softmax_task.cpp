@@ -29,10 +29,11 @@ struct KeepSome {
   }
 };
 
-/// Calls `visit(row, offset, keep)` for every vector of a strip, with its row in the strip and its offset in
-/// the values. `keep(a, b)` takes `a` where an element is inside the matrix and the pattern, else `b`.
+/// Calls `visit(state, offset, keep)` for every vector of a strip, with the state of its row and its offset
+/// in the values. `keep(a, b)` takes `a` where an element is inside the matrix and the pattern, else `b`.
 template <class Real, class Visit>
-BW_HOST_DEVICE void visit_strip(const SoftmaxProblem& problem, const RowStrip& strip, const Visit& visit) {
+BW_HOST_DEVICE void visit_strip(const SoftmaxProblem& problem, const RowStrip& strip, Simd<Real>* states,
+                                Visit visit) {
   constexpr int kLanes = kLanesOf<Real>;
   const Operand& x = problem.x;
   const int size = x.block_size();
@@ -48,18 +49,22 @@ BW_HOST_DEVICE void visit_strip(const SoftmaxProblem& problem, const RowStrip& s
     const BlockMask mask = problem.has_pattern ? problem.pattern.block(pattern, strip.block_row, block_col)
                                                : BlockMask{true, nullptr};
     int64_t offset = ((matrix.shift + entry) * size + strip.first_row) * size;
-    if (mask.any && mask.words == nullptr && rows_inside >= rows && cols_inside >= size) {
-      for (int row = 0; row < rows; ++row) {
-        for (int col = 0; col < size; col += kLanes, offset += kLanes) visit(row, offset, KeepAll{});
+    const bool keeps_all = mask.any && mask.words == nullptr && rows_inside >= rows && cols_inside >= size;
+    for (int row = 0; row < rows; ++row, offset += size) {
+      Simd<Real> state = states[row];
+      if (keeps_all) {
+        for (int run = 0; run < size; run += kMaskBits) {
+#pragma GCC unroll 8
+          for (int col = 0; col < kMaskBits; col += kLanes) visit(state, offset + run + col, KeepAll{});
+        }
+      } else {
+        for (int col = 0; col < size; col += kLanes) {
+          const uint32_t inside = row < rows_inside ? low_bits(cols_inside - col) : 0;
+          const uint32_t kept = mask.bits(size, strip.first_row + row, col) >> (col % kMaskBits);
+          visit(state, offset + col, KeepSome<Real>{kept & inside});
+        }
       }
-      continue;
-    }
-    for (int row = 0; row < rows; ++row) {
-      for (int col = 0; col < size; col += kLanes, offset += kLanes) {
-        const uint32_t inside = row < rows_inside ? low_bits(cols_inside - col) : 0;
-        visit(row, offset,
-              KeepSome<Real>{(mask.bits(size, strip.first_row + row, col) >> (col % kMaskBits)) & inside});
-      }
+      states[row] = state;
     }
   }
 }
@@ -85,52 +90,62 @@ BW_HOST_DEVICE Simd<Real> reduce_lanes(Simd<Real> value) {
   }
 }
 
+/// Turns the scaled scores of a strip into their exponentials, less the row's maximum, and adds those to
+/// `sums`.
+template <class Real>
+void exponentiate(Real* first, const Real* last, int rows, int block_size, const Simd<Real>* maxima,
+                  Simd<Real>* sums) {
+  for (Real* at = first; at != last;) {
+    for (int row = 0; row < rows; ++row) {
+      const Simd<Real> maximum = maxima[row];
+      Simd<Real> sum{};
+      for (int run = 0; run < block_size; run += kMaskBits) {
+#pragma GCC unroll 8
+        for (int col = 0; col < kMaskBits; col += kLanesOf<Real>, at += kLanesOf<Real>) {
+          const Simd<Real> weight = exp_of_nonpositive<Real>(load(at) - maximum);
+          store(at, weight);
+          sum += weight;
+        }
+      }
+      sums[row] += sum;
+    }
+  }
+}
+
 /// Dropped elements count as -inf. A row that holds NaN or +inf, or only -inf, sums to NaN by itself; the
 /// last pass keeps that from its dropped elements, which may be all of them.
 template <class T>
 void forward(const SoftmaxProblem& problem, const RowStrip& strip, RealOf<T>* scratch) {
   using Real = RealOf<T>;
   using V = Simd<Real>;
-  constexpr int kLanes = kLanesOf<Real>;
   const T* scores = static_cast<const T*>(problem.x.data);
   T* out = static_cast<T*>(problem.out);
   const V scale = splat(static_cast<Real>(problem.scale));
   const V lowest = splat(static_cast<Real>(-__builtin_inf()));
-  const int size = problem.x.block_size();
 
   V maxima[kMaxStripRows];
-  V sums[kMaxStripRows];
   for (int row = 0; row < strip.rows; ++row) maxima[row] = lowest;
   Real* end = scratch;
-  visit_strip<Real>(problem, strip, [&](int row, int64_t offset, auto keep) {
+  visit_strip<Real>(problem, strip, maxima, [=, &end](V& maximum, int64_t offset, auto keep) {
     const V score = keep(load(scores + offset) * scale, lowest);
-    maxima[row] = larger(maxima[row], score);
+    maximum = larger(maximum, score);
     store(end, score);
-    end += kLanes;
+    end += kLanesOf<Real>;
   });
   if (end == scratch) return;
 
+  V sums[kMaxStripRows];
   for (int row = 0; row < strip.rows; ++row) {
     maxima[row] = reduce_lanes<Real, true>(maxima[row]);
     sums[row] = V{};
   }
-  for (Real* at = scratch; at != end;) {
-    for (int row = 0; row < strip.rows; ++row) {
-      const V maximum = maxima[row];
-      V sum{};
-      for (int col = 0; col < size; col += kLanes, at += kLanes) {
-        const V weight = exp_of_nonpositive<Real>(load(at) - maximum);
-        store(at, weight);
-        sum += weight;
-      }
-      sums[row] += sum;
-    }
-  }
+  exponentiate(scratch, end, strip.rows, problem.x.block_size(), maxima, sums);
 
-  for (int row = 0; row < strip.rows; ++row) sums[row] = Real{1} / reduce_lanes<Real, false>(sums[row]);
-  visit_strip<Real>(problem, strip, [&](int row, int64_t offset, auto keep) {
-    store(out + offset, keep(load(scratch) * sums[row], V{}));
-    scratch += kLanes;
+  V factors[kMaxStripRows];
+  for (int row = 0; row < strip.rows; ++row) factors[row] = Real{1} / reduce_lanes<Real, false>(sums[row]);
+  visit_strip<Real>(problem, strip, factors, [out, scratch](V& factor, int64_t offset, auto keep) mutable {
+    store(out + offset, keep(load(scratch) * factor, V{}));
+    scratch += kLanesOf<Real>;
   });
 }
 
@@ -145,14 +160,14 @@ void backward(const SoftmaxProblem& problem, const RowStrip& strip) {
 
   V dots[kMaxStripRows];
   for (int row = 0; row < strip.rows; ++row) dots[row] = V{};
-  visit_strip<Real>(problem, strip, [&](int row, int64_t offset, auto keep) {
+  visit_strip<Real>(problem, strip, dots, [=](V& dot, int64_t offset, auto keep) {
     const V y = keep(load(result + offset), V{});
-    dots[row] += y != 0 ? y * load(grad + offset) : V{};
+    dot += y != 0 ? y * load(grad + offset) : V{};
   });
   for (int row = 0; row < strip.rows; ++row) dots[row] = reduce_lanes<Real, false>(dots[row]);
-  visit_strip<Real>(problem, strip, [&](int row, int64_t offset, auto keep) {
+  visit_strip<Real>(problem, strip, dots, [=](V& dot, int64_t offset, auto keep) {
     const V y = keep(load(result + offset), V{});
-    store(out + offset, y != 0 ? scale * y * (load(grad + offset) - dots[row]) : V{});
+    store(out + offset, y != 0 ? scale * y * (load(grad + offset) - dot) : V{});
   });
 }
 
