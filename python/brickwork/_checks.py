@@ -23,7 +23,10 @@ def check_type(op: str, name: str, value: object, expected: type) -> None:
 def as_integer(op: str, name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise wrong_type(op, name, value, "an integer")
-    return operator.index(value)
+    integer = operator.index(value)
+    if not -(2**63) <= integer < 2**63:
+        raise ValueError(f"{op}: {name} is {integer}, expected an integer of 64 bits")
+    return integer
 
 
 def as_shape(op: str, name: str, value: object) -> Shape:

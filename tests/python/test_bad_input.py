@@ -19,6 +19,7 @@ VALUE_ERRORS = {
         d.grid.to("meta"), 16
     ),
     "Layout.full: the layout has shape (-1, 16)": lambda d: bw.Layout.full((-1, 16), 16),
+    "Layout.full: a size in shape is 1180591620717411303424": lambda d: bw.Layout.full((2**70, 16), 16),
     "Layout.random: density is 1.5": lambda d: bw.Layout.random((16, 16), 16, 1.5),
     "Layout.to: device is meta": lambda d: d.layout.to("meta"),
     "Layout.expand: batch is (3,)": lambda d: d.layout.expand(2).expand(3),

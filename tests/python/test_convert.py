@@ -54,6 +54,7 @@ def test_a_fill_value_keeps_all_its_bits(device):
         torch.zeros(16, 16, dtype=torch.int64, device=device), ~bw.Layout.full((16, 16), 16, device=device)
     )
     assert (s.to_dense(2**62 + 1) == 2**62 + 1).all()
+    assert s.to(torch.float32).to_dense(-0.0).signbit().all()
 
 
 @pytest.mark.parametrize(("x_batch", "layout_batch"), [((2, 3), ()), ((), (2, 3)), ((2, 1), (3,))], ids=str)

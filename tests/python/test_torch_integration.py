@@ -1,5 +1,7 @@
 """The compiler, dispatch modes, checkpointing and the modes of autograd."""
 
+import functools
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -43,7 +45,7 @@ def compiler():
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    return lambda function: torch.compile(function, backend=backend, fullgraph=True), graphs
+    return functools.partial(torch.compile, backend=backend, fullgraph=True), graphs
 
 
 def test_attention_matches_dense(device):
@@ -65,6 +67,17 @@ def test_compiling_at_changing_lengths(device, compiler):
             with_gradients(attention(*inputs, pattern), inputs),
         )
     assert len(graphs) == 2
+
+
+def test_compiling_with_every_size_dynamic(compiler):
+    compile_whole, graphs = compiler
+    compiled = compile_whole(attention, dynamic=True)
+    for n in (100, 210):
+        (x,), pattern = leaves(1, 2, 3, n, 24), window(n, "cpu")
+        torch.testing.assert_close(
+            with_gradients(compiled(x, x, x, pattern), x), with_gradients(attention(x, x, x, pattern), x)
+        )
+    assert len(graphs) == 1
 
 
 def test_new_layouts_cost_one_recompilation_in_all(compiler):

@@ -73,7 +73,7 @@ def matmul(
         out_layout = a.layout @ b.layout
     else:
         return matmul_primitive(left, right, None, batch + matrix)
-    return BlockTensor._wrap(matmul_primitive(left, right, out_layout, out_layout._shape), out_layout)
+    return BlockTensor._wrap(matmul_primitive(left, right, out_layout, ()), out_layout)
 
 
 def _multiply_with_vector(

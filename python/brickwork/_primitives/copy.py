@@ -29,7 +29,9 @@ def _run(
     x: Tensor, layout: Layout | None, transposed: bool, out_layout: Layout | None, fill: complex
 ) -> Tensor:
     out = _allocate(x, layout, transposed, out_layout)
-    element = None if fill == 0 else torch.full((), fill, dtype=x.dtype, device="cpu")
+    element = (
+        None if isinstance(fill, int) and fill == 0 else torch.full((), fill, dtype=x.dtype, device="cpu")
+    )
     _C.copy(out, x, layout, transposed, out_layout, element)
     return out
 

@@ -11,11 +11,11 @@ from brickwork import _C
 from brickwork._checks import Shape
 from brickwork._dispatch import define_kernel, needs_autograd
 from brickwork._layout import Layout
-from brickwork._primitives.operand import Operand, new_output, operand_shape, transpose
+from brickwork._primitives.operand import Operand, new_output, transpose
 
 
 def matmul(left: Operand, right: Operand, out_layout: Layout | None, out_shape: Shape) -> Tensor:
-    """The product in `out_layout`, or dense, summed over the batch axes that `out_shape` lacks."""
+    """The product in `out_layout`, or else dense in `out_shape`, summed over the batch axes that it lacks."""
     a, a_layout, a_transposed = left
     b, b_layout, b_transposed = right
     if needs_autograd(a, b):
@@ -58,12 +58,16 @@ _kernel_for = define_kernel(
 )
 
 _Storage = tuple[Layout | None, bool, Shape, bool]
-"""How an operand is stored: its layout, its transposed flag, its stored shape, and whether by columns."""
+"""An operand's layout and transposed flag, and if it is dense, its shape and whether it lies by columns."""
 
 
 def _storage_of(stored: Tensor, layout: Layout | None, transposed: bool) -> _Storage:
-    by_columns = layout is None and stored.stride(-2) == 1 and stored.stride(-1) != 1
-    return layout, transposed, operand_shape(stored, layout, False), by_columns
+    if layout is not None:
+        return layout, transposed, (), False
+    # A branch turns the comparison of symbolic strides into a plain bool.
+    if stored.stride(-2) == 1 and stored.stride(-1) != 1:
+        return None, transposed, tuple(stored.shape), True
+    return None, transposed, tuple(stored.shape), False
 
 
 def _gradient(left: Operand, right: Operand, storage: _Storage) -> Tensor:
