@@ -93,7 +93,8 @@ class Operand {
   void upload() { memory_ = host_.to(device_); }
   void download() { host_ = memory_.to(Device::cpu()); }
   BlockView view() const;
-  const Layout& layout() const { return *layout_; }
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): throwing for a dense operand is the check.
+  const Layout& layout() const { return layout_.value(); }
 
   /// Downloads and compares. NaN and infinities must match, and the padding must be zero.
   testing::AssertionResult holds(const Expected& expected);
