@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from brickwork._C import are_plain
 from brickwork._checks import check_same
+from brickwork._layout import Layout
 from brickwork._schema import Schema
 
 _Arguments = ParamSpec("_Arguments")
@@ -26,6 +27,21 @@ def needs_autograd(*tensors: Tensor) -> bool:
             return True
     # Forward-mode tangents would be lost silently; the Function refuses them.
     return forward_ad._current_level >= 0
+
+
+def for_backward(layout: Layout | None) -> Layout | None:
+    """`layout`, as the forward of an autograd.Function must keep it on its context.
+
+    Dynamo fails if a backward reads a symbolic integer from outside the Function that is known to equal the
+    size of a tensor. Adding 0 makes each a value of the forward graph.
+    """
+    if layout is None or not is_dynamo_compiling():
+        return layout
+    shape = tuple(size + 0 for size in layout._shape)
+    source_batch = tuple(size + 0 for size in layout._source_batch)
+    return Layout._from_parts(
+        (layout._masks, layout._entries, shape, layout._block_size + 0, source_batch, layout._swapped)
+    )
 
 
 def define_kernel(

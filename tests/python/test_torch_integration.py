@@ -80,6 +80,20 @@ def test_compiling_with_every_size_dynamic(compiler):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("name", ["p", "pattern", "kept"])
+def test_compiling_does_not_depend_on_the_names_of_inputs(compiler, name):
+    """Of two sizes that must be equal, Dynamo keeps one symbol, and picks it by the name of its source."""
+
+    def function(q, given):
+        scores = bw.matmul(q, q.mT, given[name].layout)
+        weights = bw.softmax(scores, scale=q.shape[-1] ** -0.5, pattern=given[name])
+        return bw.matmul(bw.to_sparse(weights.to_dense(), given[name].layout), q)
+
+    (x,), given = leaves(1, 2, 3, 100, 24), {name: window(100, "cpu")}
+    result = compiler[0](function, dynamic=True)(x, given)
+    torch.testing.assert_close(with_gradients(result, x), with_gradients(function(x, given), x))
+
+
 def test_new_layouts_cost_one_recompilation_in_all(compiler):
     compile_whole, graphs = compiler
     compiled = compile_whole(mixed)

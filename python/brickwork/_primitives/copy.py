@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from brickwork import _C
-from brickwork._dispatch import define_kernel, needs_autograd
+from brickwork._dispatch import define_kernel, for_backward, needs_autograd
 from brickwork._layout import Layout
 from brickwork._primitives.operand import new_output, operand_shape
 
@@ -48,7 +48,11 @@ class _Copy(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, layout: Layout | None, transposed: bool, out_layout: Layout | None, fill: complex
     ) -> Tensor:
-        ctx.layout, ctx.transposed, ctx.out_layout = layout, transposed, out_layout
+        ctx.layout, ctx.transposed, ctx.out_layout = (
+            for_backward(layout),
+            transposed,
+            for_backward(out_layout),
+        )
         return _kernel_for(x)(x, layout, transposed, out_layout, fill)
 
     @staticmethod

@@ -9,7 +9,7 @@ from torch._C import _get_fp32_precision_getter
 
 from brickwork import _C
 from brickwork._checks import Shape
-from brickwork._dispatch import define_kernel, needs_autograd
+from brickwork._dispatch import define_kernel, for_backward, needs_autograd
 from brickwork._layout import Layout
 from brickwork._primitives.operand import Operand, new_output, transpose
 
@@ -63,7 +63,7 @@ _Storage = tuple[Layout | None, bool, Shape, bool]
 
 def _storage_of(stored: Tensor, layout: Layout | None, transposed: bool) -> _Storage:
     if layout is not None:
-        return layout, transposed, (), False
+        return for_backward(layout), transposed, (), False
     # A branch turns the comparison of symbolic strides into a plain bool.
     if stored.stride(-2) == 1 and stored.stride(-1) != 1:
         return None, transposed, tuple(stored.shape), True
@@ -97,7 +97,7 @@ class _Matmul(torch.autograd.Function):
         ctx.save_for_backward(a if ctx.needs_input_grad[3] else None, b if ctx.needs_input_grad[0] else None)
         ctx.a_storage = _storage_of(a, a_layout, a_transposed)
         ctx.b_storage = _storage_of(b, b_layout, b_transposed)
-        ctx.out_layout = out_layout
+        ctx.out_layout = for_backward(out_layout)
         return _kernel_for(a, b)(a, a_layout, a_transposed, b, b_layout, b_transposed, out_layout, out_shape)
 
     @staticmethod

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from brickwork import _C
-from brickwork._dispatch import define_kernel, needs_autograd
+from brickwork._dispatch import define_kernel, for_backward, needs_autograd
 from brickwork._layout import Layout
 from brickwork._pattern import Pattern
 
@@ -47,7 +47,7 @@ class _Softmax(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, layout: Layout, scale: float, pattern: Pattern | None) -> Tensor:
         result = _forward_for(values)(values, layout, scale, pattern)
         ctx.save_for_backward(result)
-        ctx.layout, ctx.scale = layout, scale
+        ctx.layout, ctx.scale = for_backward(layout), scale
         return result
 
     @staticmethod
