@@ -58,7 +58,7 @@ void matmul(const BlockView& a, const BlockView& b, const BlockView& out, const 
   }
   const Staged staged_a(call, a);
   const Staged staged_b(call, b);
-  const Staged staged_out(call, out);
+  const Staged staged_out(call, out, Staged::Use::kWrite);
   const Dims out_batch = batch_of(out.shape());
   const ProductProblem problem{.a = make_operand(staged_a.load(), space),
                                .b = make_operand(staged_b.load(), space),

@@ -37,7 +37,7 @@ void softmax(const TensorView& values, const LayoutView& layout, const TensorVie
   if (layout.nnz() == 0) return;
 
   const Staged staged_values(call, {values, layout});
-  const Staged staged_out(call, {out, layout});
+  const Staged staged_out(call, {out, layout}, Staged::Use::kWrite);
   SoftmaxProblem problem = make_problem(staged_values, layout, staged_out, scale);
   if (pattern) {
     problem.has_pattern = true;
@@ -58,7 +58,7 @@ void softmax_backward(const TensorView& grad, const TensorView& result, const La
 
   const Staged staged_grad(call, {grad, layout});
   const Staged staged_result(call, {result, layout});
-  const Staged staged_out(call, {out, layout});
+  const Staged staged_out(call, {out, layout}, Staged::Use::kWrite);
   SoftmaxProblem problem = make_problem(staged_result, layout, staged_out, scale);
   problem.grad = staged_grad.load().values.data;
   call.dispatch([&](auto& on) { cpu::softmax_backward(on, on.cpu_tier(), problem); },

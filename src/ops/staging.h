@@ -10,8 +10,10 @@ namespace brickwork {
 
 class Staged {
  public:
+  enum class Use : std::uint8_t { kRead, kWrite };
+
   /// Allocates scratch if the kernels cannot use `original` in place.
-  Staged(const Call& call, const BlockView& original);
+  Staged(const Call& call, const BlockView& original, Use use = Use::kRead);
 
   /// For an input: fills the scratch, if any, and returns what the kernel should read.
   const BlockView& load() const;

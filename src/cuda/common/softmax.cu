@@ -1,5 +1,6 @@
 // Softmax and its gradient. A lane keeps the start of its share of a row in registers, so a row of usual
 // length is read once; the rest of a longer row is read twice.
+#include <algorithm>
 #include <cmath>
 
 #include "cuda/backend.h"
@@ -8,14 +9,12 @@
 namespace brickwork::cuda {
 namespace {
 
-/// Registers that a lane spends on its row; three thread blocks then fit a multiprocessor.
-constexpr int kHeldRegisters = 48;
-constexpr int kBlocksPerMultiprocessor = 3;
-
-/// Vectors held. A double's exponential needs most of the registers itself.
+/// Vectors that a lane keeps in registers; three thread blocks then fit a multiprocessor. A double's
+/// exponential needs most of the registers itself.
 template <class T>
-constexpr int kHeldForward = sizeof(T) == 8 ? 4 : kHeldRegisters / Vector<T>::kSize;
-constexpr int kHeldBackward = kHeldRegisters * 4 / (2 * kVectorBytes);
+constexpr int kHeldForward = sizeof(T) == 8 ? 4 : 12;
+constexpr int kHeldBackward = 6;
+constexpr int kBlocksPerMultiprocessor = 3;
 
 __device__ float power_of_two(float exponent) {
   float result;
@@ -24,7 +23,12 @@ __device__ float power_of_two(float exponent) {
 }
 __device__ double power_of_two(double exponent) { return exp2(exponent); }
 
-/// One lane's view of a row: vectors as sums' type, and a bit for each element that takes part.
+template <class T>
+__device__ Accumulator<T> element(const uint4& loaded, int i) {
+  return static_cast<Accumulator<T>>(bits_as<Vector<T>>(loaded).at[i]);
+}
+
+/// One lane's share of a row, and which of its elements take part.
 template <class T, bool kMasked>
 struct Row : RowWalk {
   using A = Accumulator<T>;
@@ -48,21 +52,39 @@ struct Row : RowWalk {
     return low_bits(lesser<int64_t>(kSize, p.x.cols - col));
   }
 
-  __device__ uint32_t kept(uint32_t vector) const {
-    if (!kMasked || !p.has_pattern) return inside(vector);
+  __device__ uint32_t dropped(uint32_t vector) const {
+    if (!kMasked || !p.has_pattern) return ~inside(vector) & low_bits(kSize);
     const int col = vector_in_row(vector) * kSize;
     const BlockMask mask = p.pattern.block(pattern_matrix, block_row, block_col(vector));
-    return inside(vector) & (mask.bits(p.x.block_size(), row_in_block, col) >> (col % kMaskBits));
+    return ~(inside(vector) & (mask.bits(p.x.block_size(), row_in_block, col) >> (col % kMaskBits))) &
+           low_bits(kSize);
   }
 
-  __device__ static bool has(uint32_t bits, int i) { return !kMasked || ((bits >> i) & 1U) != 0; }
+  /// A bit for each held vector whose block is not wholly kept. The 8 lanes of a line share their blocks, so
+  /// they share the look-ups.
+  template <int kHeld>
+  __device__ uint32_t cut_slots() const {
+    uint32_t slots = 0;
+#pragma unroll
+    for (int base = 0; base < (kMasked ? kHeld : 0); base += kLineVectors) {
+      const uint32_t vector = first + (base + lane_id() % kLineVectors) * step;
+      bool cut = false;
+      if (vector < end) {
+        const int32_t cell = block_col(vector);
+        cut = block_row >= (p.x.rows >> p.x.block_shift) || cell >= (p.x.cols >> p.x.block_shift);
+        if (p.has_pattern) {
+          const BlockMask mask = p.pattern.block(pattern_matrix, block_row, cell);
+          cut |= !mask.any || mask.words != nullptr;
+        }
+      }
+      slots |= ((__ballot_sync(kAllLanes, cut) >> (lane_id() & -kLineVectors)) & low_bits(kLineVectors))
+               << base;
+    }
+    return slots;
+  }
 
   __device__ uint4 load(const void* values, uint32_t vector) const {
     return at(static_cast<const uint4*>(values), vector);
-  }
-
-  __device__ static A element(const uint4& loaded, int i) {
-    return static_cast<A>(bits_as<Vector<T>>(loaded).at[i]);
   }
 
   __device__ void store(uint32_t vector, const Numbers& numbers) const {
@@ -88,88 +110,115 @@ struct Row : RowWalk {
   }
 };
 
-/// exp(scale * (score - peak)). The peak is subtracted first, which is exact for large scores. A negative
-/// scale negates the scores instead, so the peak is always a maximum.
-template <class A>
+/// Weights exp(scale * (score - peak)) of vectors of scores. The peak is subtracted first, which is exact for
+/// large scores; the scale's sign, 0 included, goes into the scores, so that the peak is always a maximum.
+template <class T>
 struct Weigher {
+  using A = Accumulator<T>;
+  static constexpr int kSize = Vector<T>::kSize;
   A sign;
   A rate;
 
-  __device__ A operator()(A score, A peak) const { return power_of_two((score - peak) * rate); }
-  /// Scores of -inf must weigh 0 even before a finite one is seen.
-  __device__ static A finite(A peak) { return peak == -A{INFINITY} ? A{0} : peak; }
-  /// A sum of weights under `old_peak`, under `peak`.
-  __device__ A rebase(A sum, A old_peak, A peak) const {
-    return old_peak == -A{INFINITY} ? sum : sum * (*this)(old_peak, peak);
+  explicit Weigher(double scale)
+      : sign(scale == 0 ? 0 : std::copysign(A{1}, scale)),
+        rate(static_cast<A>(
+            scale == 0 ? 1 : std::max(std::abs(scale) * M_LOG2E, double{std::numeric_limits<A>::min()}))) {}
+
+  /// Applies the sign, and turns what is `dropped` into -inf.
+  __device__ void prepare(uint4& loaded, uint32_t dropped) const {
+    if (sign == 1 && dropped == 0) return;
+    auto scores = bits_as<Vector<T>>(loaded);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i)
+      scores.at[i] = ((dropped >> i) & 1U) != 0 ? T(-INFINITY) : scores.at[i] * T(sign);
+    loaded = bits_as<uint4>(scores);
+  }
+
+  __device__ static A peak_of(const uint4& scores) {
+    if constexpr (sizeof(T) == 2) {
+      const auto pairs =
+          bits_as<Vector<std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>>>(scores);
+      const auto pair = __hmax2(__hmax2(pairs.at[0], pairs.at[1]), __hmax2(pairs.at[2], pairs.at[3]));
+      return __hmax(pair.x, pair.y);
+    } else {
+      A peak = element<T>(scores, 0);
+#pragma unroll
+      for (int i = 1; i < kSize; ++i) peak = fmax(peak, element<T>(scores, i));
+      return peak;
+    }
+  }
+
+  /// Scores of -inf weigh 0 even while no finite one has been seen.
+  __device__ A operator()(A score, A peak) const {
+    return power_of_two((score - (peak == -INFINITY ? A{0} : peak)) * rate);
+  }
+
+  __device__ A sum_of(const uint4& scores, A peak) const {
+    A sum = (*this)(element<T>(scores, 0), peak);
+#pragma unroll
+    for (int i = 1; i < kSize; ++i) sum += (*this)(element<T>(scores, i), peak);
+    return sum;
   }
 };
 
 template <class T, bool kMasked>
 __global__ void __launch_bounds__(kRowThreads, kBlocksPerMultiprocessor)
     softmax_kernel(const __grid_constant__ SoftmaxProblem p, const __grid_constant__ RowTeams teams,
-                   const Weigher<Accumulator<T>> weigh) {
+                   const Weigher<T> weigh) {
   using A = Accumulator<T>;
   constexpr int kSize = Vector<T>::kSize;
   constexpr int kHeld = kHeldForward<T>;
   __shared__ A exchange[2][kRowThreads / kWarpSize][kLineVectors];
   const Row<T, kMasked> row(p, teams);
 
-  // Unpacks a vector's scores and raises the peak to them.
-  const auto unpack = [&](const uint4& loaded, uint32_t kept, A(&scores)[kSize], A& peak) {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      scores[i] = weigh.sign * row.element(loaded, i);
-      if (row.has(kept, i)) peak = fmax(peak, scores[i]);
-    }
-  };
-  // Turns scores into weights and returns their sum.
-  const auto exponentiate = [&](A(&scores)[kSize], uint32_t kept, A peak) {
-    A sum = 0;
-#pragma unroll
-    for (int i = 0; i < kSize; ++i)
-      sum += scores[i] = row.has(kept, i) ? weigh(scores[i], weigh.finite(peak)) : A{0};
-    return sum;
-  };
-
-  A rest_peak = -A{INFINITY};
+  A rest_peak = -INFINITY;
   A rest_sum = 0;
   row.template for_rest<kHeld>([&](uint32_t vector) {
-    A scores[kSize];
-    const A old_peak = rest_peak;
-    const uint32_t kept = row.kept(vector);
-    unpack(row.load(p.x.data, vector), kept, scores, rest_peak);
-    rest_sum = weigh.rebase(rest_sum, old_peak, rest_peak) + exponentiate(scores, kept, rest_peak);
+    uint4 scores = row.load(p.x.data, vector);
+    weigh.prepare(scores, row.dropped(vector));
+    const A peak = fmax(rest_peak, weigh.peak_of(scores));
+    rest_sum = rest_sum * weigh(rest_peak, peak) + weigh.sum_of(scores, peak);
+    rest_peak = peak;
   });
 
-  uint4 loaded[kHeld];
-  A held[kHeld][kSize];
-  uint64_t held_kept = 0;
-  const auto kept_in = [&](int slot) { return static_cast<uint32_t>(held_kept >> (slot * kSize)); };
+  // Scores stay packed and are exponentiated twice: bytes in flight count for more than instructions.
+  uint4 held[kHeld];
+  uint32_t held_dropped[kHeld / 4] = {};
+  const auto dropped_in = [&](int slot) { return (held_dropped[slot / 4] >> (slot % 4 * 8)) & 0xffU; };
+  row.template for_held<kHeld>([&](int slot, uint32_t vector) { held[slot] = row.load(p.x.data, vector); });
+  for (uint32_t cut = row.template cut_slots<kHeld>() & low_bits(kHeld); cut != 0; cut &= cut - 1) {
+    const int slot = lowest_bit(cut);
+    const uint32_t dropped = row.dropped(row.first + slot * row.step) << (slot % 4 * 8);
+#pragma unroll
+    for (int word = 0; word < kHeld / 4; ++word) held_dropped[word] |= word == slot / 4 ? dropped : 0;
+  }
   A peak = rest_peak;
-  row.template for_held<kHeld>([&](int slot, uint32_t vector) { loaded[slot] = row.load(p.x.data, vector); });
-  row.template for_held<kHeld>(
-      [&](int slot, uint32_t vector) { held_kept |= uint64_t{row.kept(vector)} << (slot * kSize); });
-  row.template for_held<kHeld>(
-      [&](int slot, uint32_t) { unpack(loaded[slot], kept_in(slot), held[slot], peak); });
+  row.template for_held<kHeld>([&](int slot, uint32_t) {
+    weigh.prepare(held[slot], dropped_in(slot));
+    peak = fmax(peak, weigh.peak_of(held[slot]));
+  });
   peak = row.reduce(peak, exchange[0], [](A x, A y) { return fmax(x, y); });
-  A sum = weigh.rebase(rest_sum, rest_peak, peak);
-  row.template for_held<kHeld>(
-      [&](int slot, uint32_t) { sum += exponentiate(held[slot], kept_in(slot), peak); });
+  A sum = rest_sum * weigh(rest_peak, peak);
+  row.template for_held<kHeld>([&](int slot, uint32_t) { sum += weigh.sum_of(held[slot], peak); });
   const A factor = 1 / row.reduce(sum, exchange[1], [](A x, A y) { return x + y; });
 
-  const auto normalise = [&](uint32_t vector, A(&weights)[kSize], uint32_t kept) {
+  const auto store = [&](uint32_t vector, const uint4& scores, uint32_t dropped) {
+    A results[kSize];
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) weights[i] = row.has(kept, i) ? weights[i] * factor : A{0};
-    row.store(vector, weights);
+    for (int i = 0; i < kSize; ++i) results[i] = weigh(element<T>(scores, i), peak) * factor;
+    if (dropped != 0) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) results[i] = ((dropped >> i) & 1U) != 0 ? A{0} : results[i];
+    }
+    row.store(vector, results);
   };
   row.template for_held<kHeld>(
-      [&](int slot, uint32_t vector) { normalise(vector, held[slot], kept_in(slot)); });
+      [&](int slot, uint32_t vector) { store(vector, held[slot], dropped_in(slot)); });
   row.template for_rest<kHeld>([&](uint32_t vector) {
-    A scores[kSize];
-    const uint32_t kept = row.kept(vector);
-    unpack(row.load(p.x.data, vector), kept, scores, peak);
-    exponentiate(scores, kept, peak);
-    normalise(vector, scores, kept);
+    uint4 scores = row.load(p.x.data, vector);
+    const uint32_t dropped = row.dropped(vector);
+    weigh.prepare(scores, dropped);
+    store(vector, scores, dropped);
   });
 }
 
@@ -198,16 +247,15 @@ __global__ void __launch_bounds__(kRowThreads, kBlocksPerMultiprocessor)
   const auto add_to_dot = [&](const Loaded& pair) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      if (const A result = row.element(pair.result, i); result != 0)
-        dot += result * row.element(pair.grad, i);
+      if (const A result = element<T>(pair.result, i); result != 0) dot += result * element<T>(pair.grad, i);
     }
   };
   const auto store = [&](uint32_t vector, const Loaded& pair) {
     A numbers[kSize];
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      const A result = row.element(pair.result, i);
-      numbers[i] = result != 0 ? scale * result * (row.element(pair.grad, i) - dot) : A{0};
+      const A result = element<T>(pair.result, i);
+      numbers[i] = result != 0 ? scale * result * (element<T>(pair.grad, i) - dot) : A{0};
     }
     row.store(vector, numbers);
   };
@@ -234,10 +282,8 @@ void with_variant(const SoftmaxProblem& p, const Body& body) {
 
 void softmax(const Queue& queue, const SoftmaxProblem& problem) {
   with_variant(problem, [&]<class T, bool kMasked>() {
-    using A = Accumulator<T>;
     const RowTeams teams(queue.op, problem.x, problem.batches, sizeof(T), kHeldForward<T>);
-    const Weigher<A> weigh{problem.scale < 0 ? A{-1} : A{1},
-                           static_cast<A>(std::abs(problem.scale) * M_LOG2E)};
+    const Weigher<T> weigh(problem.scale);
     launch<softmax_kernel<T, kMasked>>(queue, teams.thread_blocks(), kRowThreads, 0, problem, teams, weigh);
   });
 }

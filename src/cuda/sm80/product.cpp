@@ -8,10 +8,14 @@ void product(const Queue& queue, const ProductProblem& problem) {
   // The padding of a sparse output is written too.
   const int64_t rows = ceil_div(round_up(p.out.rows, p.out.block_size()), kTile);
   const int64_t cols = ceil_div(round_up(p.out.cols, p.out.block_size()), kTile);
+  const int shift = p.block_shift != 0 ? p.block_shift : lowest_bit(kTile);
   const ProductParams params{.sides = {p.a, p.b.transposed()},
                              .out = p.out,
                              .terms = p.terms,
-                             .block_shift = p.block_shift != 0 ? p.block_shift : lowest_bit(kTile),
+                             .block_shift = shift,
+                             .inner_cells = static_cast<uint32_t>(ceil_div(p.a.cols, 1 << shift)),
+                             .position_strides = {p.a.sparse ? p.a.block_stride : p.a.col_stride << shift,
+                                                  p.b.sparse ? p.b.block_stride : p.b.row_stride << shift},
                              .order = {static_cast<uint32_t>(rows), static_cast<uint32_t>(cols),
                                        static_cast<uint32_t>(lesser(rows, kGroupRows))},
                              .tiles = Dims{p.batches, rows, cols}.product()};

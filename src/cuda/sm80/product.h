@@ -20,6 +20,9 @@ struct ProductParams {
   int64_t terms;
   /// The inner axis is walked in blocks of this size, also when no operand is sparse.
   int block_shift;
+  uint32_t inner_cells;
+  /// What a step of 1 in BlockList::positions adds to each side's offset.
+  int64_t position_strides[2];
   TileOrder order;
   int64_t tiles;
 };

@@ -4,12 +4,10 @@
 // pairs whose cell the output stores. A dense operand is one whose cells are all present.
 #pragma once
 
-#include "cuda/sm80/inner_walk.cuh"
-#include "cuda/sm80/warp_math.cuh"
+#include "cuda/sm80/side_loader.cuh"
 
 namespace brickwork::cuda::sm80 {
 
-constexpr int kThreads = 256;
 constexpr int kWarpRows = 32;
 constexpr int kWarpCols = 64;
 
@@ -19,30 +17,29 @@ struct ProductConfig {
   using T = typename Math::Element;
   using Sums = Accumulator<T>[kWarpRows / kSquare][kWarpCols / kSquare][kSquareSums];
   static constexpr int kCell = kCellValue;
-  static constexpr int kBands = kTile / kCell;
-  /// Doubles fill the registers, and the 99 KB of shared memory of the smaller GPUs, twice as fast.
-  static constexpr int kStages = sizeof(T) == 8 ? 2 : 4;
+  /// The warp's cells, with bit `8 * i + j` for cell (i, j).
+  static constexpr uint32_t kWholeWarp = low_bits(kWarpCols / kCell) * (kCell < kWarpRows ? 0x0101U : 1U);
   static constexpr int kBlocksPerMultiprocessor = sizeof(T) == 8 ? 1 : 2;
 
+  using LeftTile = SharedTile<T, kCell, kLeftDepthContiguous>;
+  using RightTile = SharedTile<T, kCell, kRightDepthContiguous>;
   struct Stage {
-    SharedTile<T, kCell, kLeftDepthContiguous> left;
-    SharedTile<T, kCell, kRightDepthContiguous> right;
+    LeftTile left;
+    RightTile right;
   };
-  static constexpr int kSharedBytes = kStages * sizeof(Stage);
-  static_assert(kSharedBytes <= 99 * 1024);
+  /// Two thread blocks fit an A100's multiprocessor, and one fits the 99 KB of the smaller GPUs.
+  static constexpr int kStages = greater<int>(2, 62 * 1024 / sizeof(Stage));
+  struct Shared {
+    Stage stages[kStages];
+    BlockList list;
+  };
+  static_assert(sizeof(Shared) <= 99 * 1024);
 };
 
-struct TileCorner {
-  uint32_t batch;
-  int64_t row;
-  int64_t col;
-};
-
-__device__ __forceinline__ int warp_row() {
-  return static_cast<int>(threadIdx.x / kWarpSize % 4) * kWarpRows;
-}
+// The two warps that share a scheduler differ in rows and in columns, so absent bands idle them unequally.
+__device__ __forceinline__ int warp_row() { return static_cast<int>(threadIdx.x / 64) * kWarpRows; }
 __device__ __forceinline__ int warp_col() {
-  return static_cast<int>(threadIdx.x / kWarpSize / 4) * kWarpCols;
+  return static_cast<int>((threadIdx.x / 32 + threadIdx.x / 128) % 2) * kWarpCols;
 }
 
 /// Bit `8 * i + j` says that the output holds cell (i, j) of the tile.
@@ -50,9 +47,9 @@ template <int kCell>
 __device__ uint64_t output_cells(const Operand& out, const TileCorner& tile) {
   const Matrix matrix = out.matrix(tile.batch);
   uint64_t cells = 0;
-  for (int first = 0; first < kTile / kCell * kSideLanes; first += kWarpSize) {
-    const int across = lane_id() % kSideLanes * kCell;
-    const int64_t row = tile.row + (first + lane_id()) / kSideLanes * kCell;
+  for (int first = 0; first < kTile / kCell * kMaxBands; first += kWarpSize) {
+    const int across = lane_id() % kMaxBands * kCell;
+    const int64_t row = tile.row + (first + lane_id()) / kMaxBands * kCell;
     const int64_t col = tile.col + across;
     const bool held = across < kTile && (row >> out.block_shift) <= ((out.rows - 1) >> out.block_shift) &&
                       (col >> out.block_shift) <= ((out.cols - 1) >> out.block_shift) &&
@@ -62,34 +59,14 @@ __device__ uint64_t output_cells(const Operand& out, const TileCorner& tile) {
   return cells;
 }
 
-/// Starts loading the present bands of one side. Whatever lies outside the matrix arrives as zeros.
-template <class Config, int kSide, class Tile>
-__device__ __forceinline__ void load_side(Tile& tile, const ProductParams& p,
-                                          const InnerWalk<Config::kCell>& walk, int rows_inside,
-                                          int depth_inside) {
-  using T = typename Config::T;
-  constexpr int kWidth = Vector<T>::kSize;
-  constexpr int kAcross = Tile::kInner / kWidth;
-  const Operand& side = p.sides[kSide];
-#pragma unroll
-  for (int first = 0; first < Tile::kOuter * kAcross; first += kThreads) {
-    const int outer = static_cast<int>((first + threadIdx.x) / kAcross);
-    const int inner = static_cast<int>(threadIdx.x % kAcross * kWidth);
-    const int row = Tile::kDepthContiguous ? outer : inner;
-    const int k = Tile::kDepthContiguous ? inner : outer;
-    const int band_lane = kSide * kSideLanes + row / Config::kCell;
-    const int64_t band_offset = __shfl_sync(kAllLanes, walk.offset, band_lane);
-    if (((walk.present >> band_lane) & 1U) == 0) continue;
-    const int row_in_band = row % Config::kCell;
-    const int64_t offset =
-        Tile::kDepthContiguous ? row_in_band * side.row_stride + k : row_in_band + k * side.col_stride;
-    const int left_in_line = Tile::kDepthContiguous ? depth_inside - k : rows_inside - row;
-    const int count = row < rows_inside && k < depth_inside ? min(left_in_line, kWidth) : 0;
-    asm volatile(
-        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(&tile.at(row, k))),
-        "l"(static_cast<const T*>(side.data) + band_offset + offset), "r"(count * int{sizeof(T)})
-        : "memory");
-  }
+/// A bit for each band that has rows inside the matrix and feeds one of `cells`.
+template <int kCell>
+__device__ uint32_t wanted_bands(const ProductParams& p, const TileCorner& tile, uint64_t cells) {
+  const int band = lane_id() % kMaxBands;
+  const bool is_left = lane_id() < kMaxBands;
+  const uint64_t fed = is_left ? uint64_t{0xff} << (band * kMaxBands) : uint64_t{0x0101010101010101} << band;
+  const bool inside = band * kCell < (is_left ? p.out.rows - tile.row : p.out.cols - tile.col);
+  return __ballot_sync(kAllLanes, lane_id() < 2 * kMaxBands && inside && (cells & fed) != 0);
 }
 
 /// Bit `8 * i + j` of `pairs` asks for the warp's cell (i, j).
@@ -111,7 +88,7 @@ __device__ __forceinline__ void multiply_cells(typename Config::Sums& sums, type
       Math::load(right, stage.right, warp_col() + j * kSquare, k);
 #pragma unroll
       for (int i = 0; i < kWarpRows / kSquare; ++i) {
-        if ((pairs & (1U << (i / kSquares * kSideLanes + j / kSquares))) != 0)
+        if ((pairs & (1U << (i / kSquares * kMaxBands + j / kSquares))) != 0)
           Math::multiply(sums[i][j], left[i], right);
       }
     }
@@ -128,7 +105,7 @@ __device__ __forceinline__ void store_sums(const typename Config::Sums& sums, co
   for (int square = 0; square < kWarpRows * kWarpCols / (kSquare * kSquare); ++square) {
     const int i = square / (kWarpCols / kSquare);
     const int j = square % (kWarpCols / kSquare);
-    if ((warp_cells & (1U << (i / kSquares * kSideLanes + j / kSquares))) == 0) continue;
+    if ((warp_cells & (1U << (i / kSquares * kMaxBands + j / kSquares))) == 0) continue;
     const int64_t top = tile.row + warp_row() + i * kSquare;
     const int64_t left = tile.col + warp_col() + j * kSquare;
     const auto height = static_cast<int>(clamped<int64_t>(out.rows - top, 0, kSquare));
@@ -150,63 +127,81 @@ __device__ __forceinline__ void store_sums(const typename Config::Sums& sums, co
   }
 }
 
+/// Adds the products of the first `count` listed blocks, and leaves shared memory free.
+template <class Config>
+__device__ __forceinline__ void multiply_list(typename Config::Sums& sums, typename Config::Shared& shared,
+                                              const ProductParams& p, const TileCorner& tile, int64_t term,
+                                              int32_t first_cell, int count, uint32_t warp_cells) {
+  using T = typename Config::T;
+  constexpr int kCell = Config::kCell;
+  constexpr int kAhead = Config::kStages - 1;
+  const SideLoader<T, kCell, typename Config::LeftTile, 0> left(p, tile, term);
+  const SideLoader<T, kCell, typename Config::RightTile, 1> right(p, tile, term);
+  const int step_shift = p.block_shift - lowest_bit(kCell);
+  // Only the last listed block can reach past the inner size.
+  const int64_t last_start = int64_t{first_cell + shared.list.entries[count - 1].cell} << p.block_shift;
+  const int depth = ((count - 1) << p.block_shift) +
+                    static_cast<int>(lesser<int64_t>(1 << p.block_shift, p.sides[0].cols - last_start));
+  const bool whole_tile = tile.row + kTile <= p.out.rows && tile.col + kTile <= p.out.cols;
+  int steps = (depth + kCell - 1) / kCell;
+  int whole_steps = whole_tile ? depth / kCell : 0;
+  asm("" : "+r"(steps), "+r"(whole_steps));
+
+  const auto load = [&](int step, int stage) {
+    if (step < steps) {
+      const int k_in_block = step * kCell & ((1 << p.block_shift) - 1);
+      const int depth_left = depth - step * kCell;
+      left.load(shared.stages[stage].left, shared.list, step >> step_shift, k_in_block, depth_left,
+                step >= whole_steps);
+      right.load(shared.stages[stage].right, shared.list, step >> step_shift, k_in_block, depth_left,
+                 step >= whole_steps);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+#pragma unroll 1
+  for (int step = 0; step < kAhead; ++step) load(step, step);
+  for (int step = 0, stage = 0, free_stage = kAhead; step < steps; ++step) {
+    const uint32_t bands = shared.list.entries[step >> step_shift].bands;
+    // Past this barrier the step has landed, and everyone is done with the one before.
+    asm volatile("cp.async.wait_group %0;" ::"n"(kAhead - 1) : "memory");
+    __syncthreads();
+    load(step + kAhead, free_stage);
+    const uint32_t lefts = bands >> (warp_row() / kCell);
+    const uint32_t rights = (bands >> (kMaxBands + warp_col() / kCell)) & low_bits(kWarpCols / kCell);
+    const uint32_t pairs = rights * ((lefts & 1U) | (lefts & 2U) << (kMaxBands - 1)) & warp_cells;
+    // The constant lets the compiler schedule the common case without branches.
+    if (pairs == Config::kWholeWarp) {
+      multiply_cells<Config>(sums, shared.stages[stage], Config::kWholeWarp);
+    } else if (pairs != 0) {
+      multiply_cells<Config>(sums, shared.stages[stage], pairs);
+    }
+    free_stage = stage;
+    stage = stage == kAhead ? 0 : stage + 1;
+  }
+  __syncthreads();
+}
+
 template <class Config>
 __global__ void __launch_bounds__(kThreads, Config::kBlocksPerMultiprocessor)
     product_kernel(const __grid_constant__ ProductParams p) {
   constexpr int kCell = Config::kCell;
-  constexpr int kAhead = Config::kStages - 1;
-  constexpr uint32_t kWarpBands = low_bits(kWarpCols / kCell);
-  constexpr uint32_t kWholeWarp = kWarpBands * (kCell < kWarpRows ? 0x0101U : 1U);
-  extern __shared__ uint4 shared[];
-  auto* stages = reinterpret_cast<typename Config::Stage*>(shared);
+  extern __shared__ uint4 shared_memory[];
+  auto& shared = *reinterpret_cast<typename Config::Shared*>(shared_memory);
 
   const TileOrder::Place place = p.order(blockIdx.x);
   const TileCorner tile{place.batch, int64_t{place.row} * kTile, int64_t{place.col} * kTile};
   const uint64_t cells = output_cells<kCell>(p.out, tile);
   if (cells == 0) return;
-  const int first_left = warp_row() / kCell;
-  const int first_right = warp_col() / kCell;
+  const uint32_t wanted = wanted_bands<kCell>(p, tile, cells);
   const uint32_t warp_cells =
-      static_cast<uint32_t>(cells >> (first_left * kSideLanes + first_right)) & kWholeWarp;
-  const auto rows_inside = static_cast<int>(clamped<int64_t>(p.out.rows - tile.row, 0, kTile));
-  const auto cols_inside = static_cast<int>(clamped<int64_t>(p.out.cols - tile.col, 0, kTile));
+      uniform(static_cast<uint32_t>(cells >> (warp_row() / kCell * kMaxBands + warp_col() / kCell)) &
+              Config::kWholeWarp);
 
-  const int band = lane_id() % kSideLanes;
-  const bool is_left = lane_id() < kSideLanes;
-  const uint64_t band_cells =
-      is_left ? uint64_t{0xff} << (band * kSideLanes) : uint64_t{0x0101010101010101} << band;
-  const bool wanted = lane_id() < 2 * kSideLanes && band * kCell < (is_left ? rows_inside : cols_inside) &&
-                      (cells & band_cells) != 0;
-  InnerWalk<kCell> walk(p, tile.batch, (is_left ? tile.row : tile.col) + band * kCell, wanted);
-
-  // The `present` bits of the steps in flight, 16 each, the oldest lowest.
-  uint64_t in_flight = 0;
   typename Config::Sums sums = {};
-  for (int step = -kAhead;; step = step == Config::kStages - 1 ? 0 : step + 1) {
-    walk.advance();
-    // Past this barrier the oldest step has landed, and the stage before it is free.
-    asm volatile("cp.async.wait_group %0;" ::"n"(kAhead - 1) : "memory");
-    __syncthreads();
-    if (walk.present != 0) {
-      auto& stage = stages[(step + kAhead) % Config::kStages];
-      const auto depth_inside = static_cast<int>(lesser<int64_t>(p.sides[0].cols - walk.k, kCell));
-      load_side<Config, 0>(stage.left, p, walk, rows_inside, depth_inside);
-      load_side<Config, 1>(stage.right, p, walk, cols_inside, depth_inside);
-    }
-    asm volatile("cp.async.commit_group;" ::: "memory");
-    in_flight |= uint64_t{walk.present} << (2 * kSideLanes * kAhead);
-    if (in_flight == 0) break;
-
-    const auto present = static_cast<uint32_t>(in_flight & 0xffff);
-    in_flight >>= 2 * kSideLanes;
-    const uint32_t lefts = present >> first_left;
-    const uint32_t rights = (present >> (kSideLanes + first_right)) & kWarpBands;
-    const uint32_t pairs = rights * ((lefts & 1U) | (lefts & 2U) << (kSideLanes - 1)) & warp_cells;
-    // The constant lets the compiler schedule the common case without branches.
-    if (pairs == kWholeWarp) {
-      multiply_cells<Config>(sums, stages[step], kWholeWarp);
-    } else if (pairs != 0) {
-      multiply_cells<Config>(sums, stages[step], pairs);
+  for (int64_t term = tile.batch * p.terms; term < (tile.batch + 1) * p.terms; ++term) {
+    for (uint32_t first_cell = 0; first_cell < p.inner_cells; first_cell += kThreads) {
+      const int count = shared.list.template fill<kCell>(p, tile, wanted, term, first_cell);
+      if (count > 0) multiply_list<Config>(sums, shared, p, tile, term, first_cell, count, warp_cells);
     }
   }
   store_sums<Config>(sums, p.out, tile, warp_cells);
@@ -216,8 +211,8 @@ template <Precision kPrecision, int kCell>
 void launch_with_cell(const Queue& queue, const ProductParams& params) {
   const auto run = [&]<bool kLeft, bool kRight>() {
     using Config = ProductConfig<kPrecision, kCell, kLeft, kRight>;
-    allow_shared_memory<product_kernel<Config>>(queue, Config::kSharedBytes);
-    launch<product_kernel<Config>>(queue, params.tiles, kThreads, Config::kSharedBytes, params);
+    allow_shared_memory<product_kernel<Config>>(queue, sizeof(typename Config::Shared));
+    launch<product_kernel<Config>>(queue, params.tiles, kThreads, sizeof(typename Config::Shared), params);
   };
   const bool left = params.sides[0].col_stride == 1;
   const bool right = params.sides[1].col_stride == 1;

@@ -31,51 +31,56 @@ struct alignas(kVectorBytes) SharedTile {
   __device__ T& at(int row, int k) { return kDepthContiguous ? values[row][k] : values[k][row]; }
 };
 
-template <class T, class Instruction>
-struct HalfMath {
-  using Element = T;
-  static constexpr int kSlice = 16;
-  /// Quarters: rows 0-7 and 8-15 of the first half of the slice, then of the second.
-  struct Left {
-    uint32_t quarters[4];
-  };
-  using Right = Left;
+/// Fragments hold the four quarters of 16 rows by one slice, in the order that mma.sync takes them.
+template <bool kIsLeft>
+struct Quarters {
+  uint32_t at[4];
 
-  template <class Tile>
-  __device__ static void load(Left& fragment, Tile& tile, int row, int k) {
-    auto& [q0, q1, q2, q3] = fragment.quarters;
+  __device__ static int row_half(int quarter) { return kIsLeft ? quarter & 1 : quarter >> 1; }
+  __device__ static int depth_half(int quarter) { return kIsLeft ? quarter >> 1 : quarter & 1; }
+};
+
+template <class T, class Instruction>
+struct TensorCoreMath {
+  using Element = T;
+  using Left = Quarters<true>;
+  using Right = Quarters<false>;
+  static constexpr int kSlice = 32 / sizeof(T);
+
+  template <class Fragment, class Tile>
+  __device__ static void load(Fragment& fragment, Tile& tile, int row, int k) {
+    auto& [q0, q1, q2, q3] = fragment.at;
     const int line = lane_id() % 8;
-    row += lane_id() & 8;
-    k += (lane_id() & 16) / 2;
+    const int quarter_row = row + Fragment::row_half(lane_id() / 8) * 8;
+    const int quarter_k = k + Fragment::depth_half(lane_id() / 8) * kSlice / 2;
     if constexpr (Tile::kDepthContiguous) {
-      cute::SM75_U32x4_LDSM_N::copy(reinterpret_cast<cute::uint128_t&>(tile.at(row + line, k)), q0, q1, q2,
-                                    q3);
+      cute::SM75_U32x4_LDSM_N::copy(
+          reinterpret_cast<cute::uint128_t&>(tile.at(quarter_row + line, quarter_k)), q0, q1, q2, q3);
+    } else if constexpr (sizeof(T) == 2) {
+      cute::SM75_U16x8_LDSM_T::copy(
+          reinterpret_cast<cute::uint128_t&>(tile.at(quarter_row, quarter_k + line)), q0, q1, q2, q3);
     } else {
-      cute::SM75_U16x8_LDSM_T::copy(reinterpret_cast<cute::uint128_t&>(tile.at(row, k + line)), q0, q1, q2,
-                                    q3);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        fragment.at[i] = __float_as_uint(tile.at(row + Fragment::row_half(i) * 8 + lane_group(),
+                                                 k + Fragment::depth_half(i) * 4 + lane_member()));
+      }
+    }
+    if constexpr (sizeof(T) == 4) {
+      // The tensor cores would truncate, which biases sums.
+#pragma unroll
+      for (uint32_t& bits : fragment.at)
+        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
     }
   }
 
   __device__ static void multiply(float (&sums)[kSquareSums], const Left& left, const Right& right) {
-    const auto& a = left.quarters;
+    const auto& a = left.at;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float* s = sums + 4 * half;
-      Instruction::fma(s[0], s[1], s[2], s[3], a[0], a[1], a[2], a[3], right.quarters[half],
-                       right.quarters[half + 2], s[0], s[1], s[2], s[3]);
-    }
-  }
-};
-
-struct Tf32Math : HalfMath<float, cute::SM80_16x8x8_F32TF32TF32F32_TN> {
-  static constexpr int kSlice = 8;
-
-  template <class Tile>
-  __device__ static void load(Left& fragment, Tile& tile, int row, int k) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float value = tile.at(row + lane_group() + (i & 1) * 8, k + lane_member() + (i & 2) * 2);
-      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(fragment.quarters[i]) : "f"(value));
+      Instruction::fma(s[0], s[1], s[2], s[3], a[0], a[1], a[2], a[3], right.at[2 * half],
+                       right.at[2 * half + 1], s[0], s[1], s[2], s[3]);
     }
   }
 };
@@ -94,10 +99,13 @@ struct ScalarMath {
 
   template <class Tile>
   __device__ static Vector<T> load_row(Tile& tile, int row, int k) {
-    if constexpr (Tile::kDepthContiguous) return reinterpret_cast<Vector<T>&>(tile.at(row, k));
     Vector<T> slice;
+    if constexpr (Tile::kDepthContiguous) {
+      slice = reinterpret_cast<Vector<T>&>(tile.at(row, k));
+    } else {
 #pragma unroll
-    for (int i = 0; i < kSlice; ++i) slice.at[i] = tile.at(row, k + i);
+      for (int i = 0; i < kSlice; ++i) slice.at[i] = tile.at(row, k + i);
+    }
     return slice;
   }
 
@@ -127,11 +135,12 @@ struct ScalarMath {
 template <Precision kPrecision>
 struct WarpMath;
 template <>
-struct WarpMath<Precision::kFloat16> : HalfMath<__half, cute::SM80_16x8x16_F32F16F16F32_TN> {};
+struct WarpMath<Precision::kFloat16> : TensorCoreMath<__half, cute::SM80_16x8x16_F32F16F16F32_TN> {};
 template <>
-struct WarpMath<Precision::kBFloat16> : HalfMath<__nv_bfloat16, cute::SM80_16x8x16_F32BF16BF16F32_TN> {};
+struct WarpMath<Precision::kBFloat16> : TensorCoreMath<__nv_bfloat16, cute::SM80_16x8x16_F32BF16BF16F32_TN> {
+};
 template <>
-struct WarpMath<Precision::kTf32> : Tf32Math {};
+struct WarpMath<Precision::kTf32> : TensorCoreMath<float, cute::SM80_16x8x8_F32TF32TF32F32_TN> {};
 template <>
 struct WarpMath<Precision::kFloat32> : ScalarMath<float> {};
 template <>

@@ -30,7 +30,6 @@ Input make_input(const char* op, const Operand& operand, int piece, int depth) {
       input.depth_contiguous ? Box{depth, input.box_rows} : Box{input.box_rows, depth, input.folded};
   const int run = lesser(box.inner, kUnit);
   input.descriptor = descriptor_bits(run, run * depth * kElementBytes);
-  input.slice_step = kSlice * kElementBytes * (input.depth_contiguous ? 1 : run) >> 4;
   input.maps[0] = make_tensor_map(op, operand, rows, cols, box);
   const int64_t edge = operand.cols % cols;
   input.maps[1] = edge == 0 ? input.maps[0] : make_tensor_map(op, operand, rows, edge, box);
@@ -50,25 +49,27 @@ Output make_output(const char* op, const Operand& operand, int patch_narrow) {
   return out;
 }
 
-void number_tiles(ProductParams& params, const ProductProblem& p, const ProductPlan& plan) {
-  const Operand& out = p.out;
-  if (plan.schedule == Schedule::kGathered) {
-    const LayoutIndex& index = out.index;
-    params.slots = static_cast<uint32_t>(index.source_batches * index.cols.lines +
-                                         (index.source_nnz << out.block_shift) / kPanelWide);
-    params.tiles = static_cast<uint32_t>(params.slots * index.repeats * (out.block_size() / plan.narrow));
-    return;
-  }
+/// The padding of a sparse output is written too.
+TileOrder order_tiles(const Operand& out, const ProductPlan& plan) {
   const bool strips = plan.schedule == Schedule::kStrips;
-  // The padding of a sparse output is written too.
   const int64_t rows = ceil_div(round_up(out.rows, out.block_size()), strips ? kStripWide : kPanelWide);
   const int64_t cols = ceil_div(round_up(out.cols, out.block_size()), strips ? kStripNarrow : plan.narrow);
-  params.order = {static_cast<uint32_t>(rows), static_cast<uint32_t>(cols),
-                  static_cast<uint32_t>(lesser<int64_t>(plan.group, rows))};
-  params.tiles = static_cast<uint32_t>(p.batches * rows * cols);
+  return {static_cast<uint32_t>(rows), static_cast<uint32_t>(cols), static_cast<uint32_t>(lesser<int64_t>(plan.group, rows))};
+}
+
+int64_t count_slots(const Operand& out) {
+  return out.index.source_batches * out.index.cols.lines + (out.index.source_nnz << out.block_shift) / kPanelWide;
 }
 
 }  // namespace
+
+int64_t count_tiles(const ProductProblem& p, const ProductPlan& plan) {
+  if (plan.schedule == Schedule::kGathered) {
+    return Dims{count_slots(p.out), p.out.index.repeats, p.out.block_size() / plan.narrow}.product();
+  }
+  const TileOrder order = order_tiles(p.out, plan);
+  return Dims{p.batches, order.rows, order.cols}.product();
+}
 
 void product(const Queue& queue, const ProductProblem& problem, const ProductPlan& plan) {
   const ProductProblem p = plan.transposed ? problem.transposed() : problem;
@@ -91,9 +92,11 @@ void product(const Queue& queue, const ProductProblem& problem, const ProductPla
       .depth = depth,
       .block_shift = p.block_shift,
       .terms = p.terms,
+      .order = order_tiles(p.out, plan),
+      .slots = static_cast<uint32_t>(count_slots(p.out)),
+      .tiles = static_cast<uint32_t>(count_tiles(p, plan)),
       .narrow_offset = wide * depth * kElementBytes,
       .patch_bytes = kUnit * patch_narrow * kElementBytes};
-  number_tiles(params, p, plan);
   const int narrow_bytes = (strips ? kStripNarrow : plan.narrow) * depth * kElementBytes;
   params.stage_bytes = static_cast<int>(round_up(params.narrow_offset + narrow_bytes, kStageAlignment));
   params.stages = lesser(kMaxStages, (shared_budget(plan.blocks_per_multiprocessor) - params.shared_bytes()) /

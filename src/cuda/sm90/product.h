@@ -36,6 +36,9 @@ struct ProductPlan {
 /// operands with blocks under wgmma's 64 rows, and sizes past the 32-bit coordinates of TMA.
 std::optional<ProductPlan> plan_product(const ProductProblem& problem, const DeviceFacts& device);
 
+/// For a problem that is already turned so that `a` is the wide side.
+int64_t count_tiles(const ProductProblem& problem, const ProductPlan& plan);
+
 void product(const Queue& queue, const ProductProblem& problem, const ProductPlan& plan);
 
 }  // namespace brickwork::cuda::sm90

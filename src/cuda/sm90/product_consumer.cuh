@@ -15,7 +15,11 @@ class Consumer {
   using T = typename Config::T;
   static constexpr int kOwnPatches = kPatches / kWarpgroups;
   static constexpr int kPatchSums = Config::kPatchNarrow / 2;
+  /// Descriptors count steps of 16 bytes.
   static constexpr int kUnitSteps = kUnit * Config::kDepth * kElementBytes >> 4;
+  static constexpr int kBlockSteps = Config::kNarrow * Config::kNarrow * kElementBytes >> 4;
+  /// Bits of a strip's mask per warpgroup.
+  static constexpr int kPatchCells = kMaxNarrow * kUnit / (Config::kNarrow * Config::kNarrow);
 
  public:
   __device__ Consumer(const ProductParams& p, Ring& ring, int warp, char* patch_buffers)
@@ -44,13 +48,15 @@ class Consumer {
   __device__ __forceinline__ void accumulate() {
     while (const uint64_t mask = ring_.wait_full()) {
       const uint32_t stage = cute::cast_smem_ptr_to_uint(ring_.stage()) >> 4;
-      const uint64_t wide = moved(p_.wide.descriptor, stage + group_ * kUnitSteps);
+      const uint64_t wide = moved(p_.wide.descriptor, stage);
       const uint64_t narrow = moved(p_.narrow.descriptor, stage + (p_.narrow_offset >> 4));
       fence_sums();
       if constexpr (Config::kStrips) {
-        multiply_strip<kWide, kNarrow>(mask, wide, narrow);
+        multiply_strip<kWide, kNarrow>(static_cast<uint32_t>(mask >> (group_ * kPatchCells)), wide,
+                                       moved(narrow, group_ * kPatchCells * kBlockSteps));
       } else {
-        multiply_panel<kWide, kNarrow>(static_cast<uint32_t>(mask) >> group_, wide, narrow);
+        multiply_panel<kWide, kNarrow>(static_cast<uint32_t>(mask) >> group_,
+                                       moved(wide, group_ * kUnitSteps), narrow);
       }
       // The other warpgroup keeps the tensor cores busy meanwhile, and the stage is freed at once.
       cute::warpgroup_wait<0>();
@@ -64,42 +70,57 @@ class Consumer {
     for (float& sum : sums_) cute::warpgroup_fence_operand(sum);
   }
 
+  /// What one slice adds to the descriptor of a side whose swizzled rows hold `run` elements.
+  template <Major kMajor>
+  __device__ __forceinline__ static uint32_t slice_steps(int run) {
+    return kSlice * kElementBytes * (kMajor == Major::K ? 1 : run) >> 4;
+  }
+
   template <Major kWide, Major kNarrow, int kDepth>
-  __device__ __forceinline__ void multiply(float* sums, uint64_t wide, uint64_t narrow) {
-    // ptxas wants the fence and the commit in the same branch as the products.
-    cute::warpgroup_arrive();
+  __device__ __forceinline__ void multiply(float* sums, uint64_t wide, int wide_run, uint64_t narrow) {
 #pragma unroll
     for (int slice = 0; slice < kDepth / kSlice; ++slice) {
-      wgmma<T, Config::kNarrow, kWide, kNarrow>(sums, moved(wide, slice * p_.wide.slice_step),
-                                                moved(narrow, slice * p_.narrow.slice_step));
+      wgmma<T, Config::kNarrow, kWide, kNarrow>(
+          sums, moved(wide, slice * slice_steps<kWide>(wide_run)),
+          moved(narrow, slice * slice_steps<kNarrow>(lesser(Config::kNarrow, kUnit))));
     }
-    cute::warpgroup_commit_batch();
   }
+
+  // In both of the following, ptxas wants the fence and the commit in the same branch as the products.
 
   template <Major kWide, Major kNarrow>
   __device__ __forceinline__ void multiply_panel(uint32_t units, uint64_t wide, uint64_t narrow) {
 #pragma unroll
     for (int own = 0; own < kOwnPatches; ++own) {
       if (((units >> (own * kWarpgroups)) & 1U) == 0) continue;
+      cute::warpgroup_arrive();
       multiply<kWide, kNarrow, Config::kDepth>(sums_ + own * kPatchSums,
-                                               moved(wide, own * kWarpgroups * kUnitSteps), narrow);
+                                               moved(wide, own * kWarpgroups * kUnitSteps),
+                                               min(p_.wide.box_rows, kUnit), narrow);
+      cute::warpgroup_commit_batch();
     }
   }
 
+  /// The warpgroup has half of the lines, so it tests half of the bits and each test starts two products.
   template <Major kWide, Major kNarrow>
-  __device__ __forceinline__ void multiply_strip(uint64_t mask, uint64_t wide, uint64_t narrow) {
+  __device__ __forceinline__ void multiply_strip(uint32_t mask, uint64_t wide, uint64_t narrow) {
     constexpr int kBlock = Config::kNarrow;
     constexpr int kCells = kUnit / kBlock;
-    constexpr int kBlockSteps = kBlock * kBlock * kElementBytes >> 4;
 #pragma unroll
-    for (int line = 0; line < kStripNarrow / kBlock; ++line) {
-#pragma unroll 1
-      for (uint32_t cells = static_cast<uint32_t>(mask >> (line * kCells)) & low_bits(kCells); cells != 0;
-           cells &= cells - 1) {
-        const int cell = lowest_bit(cells);
-        multiply<kWide, kNarrow, kBlock>(sums_ + line * kBlock / 2,
-                                         moved(wide, cell * (kBlock / kSlice) * p_.wide.slice_step),
-                                         moved(narrow, (line * kCells + cell) * kBlockSteps));
+    for (int line = 0; line < kMaxNarrow / kBlock; ++line) {
+      if ((mask & (low_bits(kCells) << (line * kCells))) == 0) continue;
+#pragma unroll
+      for (int cell = 0; cell < kCells; ++cell) {
+        if ((mask & (1U << (line * kCells + cell))) == 0) continue;
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int own = 0; own < kOwnPatches; ++own) {
+          multiply<kWide, kNarrow, kBlock>(
+              sums_ + own * kPatchSums + line * kBlock / 2,
+              moved(wide, own * kUnitSteps + cell * (kBlock / kSlice) * slice_steps<kWide>(kUnit)), kUnit,
+              moved(narrow, (line * kCells + cell) * kBlockSteps));
+        }
+        cute::warpgroup_commit_batch();
       }
     }
   }
@@ -116,6 +137,8 @@ class Consumer {
 #pragma unroll
     for (int own = 0; own < kOwnPatches; ++own)
       targets[own] = order.targets[own * kWarpgroups + group_][box % kMaxBoxes];
+    // The barrier alone does not keep TMA from overwriting the order while these loads are queued.
+    cutlass::arch::fence_view_async_shared();
     ring_.release();
 
 #pragma unroll

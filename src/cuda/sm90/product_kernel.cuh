@@ -1,4 +1,4 @@
-// The persistent Hopper product kernel: two consumer warpgroups and one producer warp, joined by a ring.
+// The persistent Hopper product kernel: two consumer warpgroups and a producer, joined by a ring.
 // Shared memory holds the stages, then a patch buffer for each warpgroup, then the ring's barriers.
 #pragma once
 
@@ -7,14 +7,15 @@
 
 namespace brickwork::cuda::sm90 {
 
-constexpr int kThreads = (kConsumerWarps + 1) * kWarpSize;
-
 template <class Element, int kNarrowValue, int kDepthValue, bool kStripsValue>
 struct ProductConfig {
   using T = Element;
   static constexpr int kNarrow = kNarrowValue;
   static constexpr int kDepth = kDepthValue;
   static constexpr bool kStrips = kStripsValue;
+  /// A warp starts a TMA load about every 60 cycles, and a strip's step may need dozens.
+  static constexpr int kProducers = kStrips ? 4 : 1;
+  static constexpr int kThreads = (kConsumerWarps + kProducers) * kWarpSize;
   static constexpr int kPatchNarrow = kStrips ? kMaxNarrow : kNarrow;
   static constexpr int kBlocksPerMultiprocessor = kPatchNarrow == kMaxNarrow ? 1
                                                   : kPatchNarrow == kUnit    ? 2
@@ -22,7 +23,7 @@ struct ProductConfig {
 };
 
 template <class Config>
-__global__ void __launch_bounds__(kThreads, Config::kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerMultiprocessor)
     product_kernel(const __grid_constant__ ProductParams p) {
   extern __shared__ __align__(kStageAlignment) char shared[];
   char* patch_buffers = shared + p.stages * p.stage_bytes;
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerMultiprocessor)
             p.stage_bytes);
   ring.initialise();
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarpSize));
-  if (warp == kConsumerWarps) {
+  if (warp >= kConsumerWarps) {
     produce<Config>(p, ring);
   } else {
     Consumer<Config>(p, ring, warp, patch_buffers).run();
@@ -45,9 +46,10 @@ void launch_product(const Queue& queue, const ProductParams& params) {
         (params.schedule == Schedule::kStrips) != kStrips) {
       return false;
     }
-    constexpr auto kKernel = product_kernel<ProductConfig<T, kNarrow, kDepth, kStrips>>;
-    allow_shared_memory<kKernel>(queue, shared_budget(1));
-    launch<kKernel>(queue, params.thread_blocks, kThreads, params.shared_bytes(), params);
+    using Config = ProductConfig<T, kNarrow, kDepth, kStrips>;
+    allow_shared_memory<product_kernel<Config>>(queue, shared_budget(1));
+    launch<product_kernel<Config>>(queue, params.thread_blocks, Config::kThreads, params.shared_bytes(),
+                                   params);
     return true;
   };
   const auto try_small = [&]<int kNarrow>() {

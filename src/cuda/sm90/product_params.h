@@ -41,9 +41,8 @@ struct Input {
   bool folded;
   int box_rows;
   int box_bytes;
-  /// A wgmma descriptor without its address, and what one slice adds to it.
+  /// A wgmma descriptor without its address.
   uint64_t descriptor;
-  uint32_t slice_step;
 };
 
 /// How a patch leaves shared memory. Inner and outer are its contiguous axis and the other one.

@@ -1,4 +1,5 @@
-// Chooses how the Hopper kernel tiles a product.
+// Chooses how the Hopper kernel tiles a product. The thresholds are where measured rates cross, on random
+// layouts of 8192 x 8192 on an H200.
 #include <bit>
 
 #include "cuda/sm90/product_params.h"
@@ -16,24 +17,73 @@ bool fits_coordinates(const Operand& operand) {
 double density(const Operand& operand) {
   if (!operand.sparse) return 1;
   const LayoutIndex& index = operand.index;
-  return static_cast<double>(index.source_nnz) / static_cast<double>(index.source_batches) /
-         index.rows.lines / index.cols.lines;
+  return static_cast<double>(index.source_nnz) / static_cast<double>(index.source_batches) / index.rows.lines /
+         index.cols.lines;
+}
+
+bool wide_side_is_b(const ProductProblem& p) {
+  if (p.a.sparse || p.b.sparse) return p.a.sparse;
+  // Gathered pieces load as whole lines only if the inner axis is contiguous.
+  if (p.out.sparse) return p.b.row_stride == 1 || p.a.col_stride != 1;
+  return p.out.cols > p.out.rows;
+}
+
+// In the rest, `a` is the wide side.
+
+/// Above this density of the output, computing whole tiles and dropping blocks beats gathering.
+double covering_density(const ProductProblem& p) {
+  const int block = 1 << p.block_shift;
+  if (block >= kMaxNarrow || (block == kUnit && p.b.sparse)) return 0.9;
+  if (block == kUnit) return 0.58;
+  // Against a sparse side, whole tiles run at that side's rate, not at the dense one.
+  const double rate_ratio = p.b.sparse ? 2 : 1;
+  if (p.a.col_stride == 1) return rate_ratio * (block == kSlice ? 0.16 : 0.3);
+  return rate_ratio * (block == kSlice ? 0.05 : 0.24);
+}
+
+/// Above this density of the narrow side, strips beat panels. L2 serves about as many requests of 32 bytes
+/// as of 64, which halves the rate of panels whose wide side has only 16 contiguous elements per step.
+double strip_density(const ProductProblem& p) {
+  const int block = 1 << p.block_shift;
+  if (block == kSlice) return p.a.col_stride == 1 ? 0.045 : 0.11;
+  return block == kUnit ? 0.3 : 0.16;
+}
+
+void choose_tiles(ProductPlan& plan, const ProductProblem& p, int multiprocessors) {
+  plan.narrow = lesser(1 << p.block_shift, kMaxNarrow);
+  if (p.out.sparse && density(p.out) < covering_density(p)) {
+    plan.schedule = Schedule::kGathered;
+  } else if (!p.b.sparse) {
+    plan.narrow = static_cast<int>(std::bit_ceil(static_cast<uint32_t>(clamped<int64_t>(p.out.cols, kSlice, kMaxNarrow))));
+    while (plan.narrow > 2 * kSlice && 2 * count_tiles(p, plan) <= multiprocessors) plan.narrow /= 2;
+  } else if (!p.a.sparse && plan.narrow < kMaxNarrow && density(p.b) >= strip_density(p)) {
+    plan.schedule = Schedule::kStrips;
+    if (4 * count_tiles(p, plan) < int64_t{3} * multiprocessors) plan.schedule = Schedule::kPanels;
+  }
+}
+
+/// Small tiles are bound by their producer warp, so they want as many thread blocks as keep two stages.
+int blocks_per_multiprocessor(const ProductPlan& plan, const ProductProblem& p) {
+  if (plan.schedule == Schedule::kStrips || plan.narrow == kMaxNarrow) return 1;
+  if (plan.narrow == kUnit) return 2;
+  return plan.narrow == kSlice || p.b.sparse || (plan.schedule == Schedule::kGathered && p.a.col_stride != 1) ? 3 : 2;
 }
 
 }  // namespace
 
 std::optional<ProductPlan> plan_product(const ProductProblem& problem, const DeviceFacts& device) {
-  const int block = 1 << problem.block_shift;
   if (element_size(problem.dtype) != kElementBytes) return {};
-  if (problem.a.sparse && problem.b.sparse && block < kUnit) return {};
-  if (!fits_coordinates(problem.a) || !fits_coordinates(problem.b) || !fits_coordinates(problem.out))
-    return {};
-  (void)device;
-  ProductPlan plan;
-  plan.transposed = problem.a.sparse;
-  plan.schedule = problem.out.sparse && density(problem.out) < 0.9 ? Schedule::kGathered : Schedule::kPanels;
-  plan.narrow = problem.block_shift == 0 ? 128 : lesser(block, 128);
-  plan.blocks_per_multiprocessor = plan.narrow < 128 ? 2 : 1;
+  if (problem.a.sparse && problem.b.sparse && (1 << problem.block_shift) < kUnit) return {};
+  if (!fits_coordinates(problem.a) || !fits_coordinates(problem.b) || !fits_coordinates(problem.out)) return {};
+
+  ProductPlan plan{.transposed = wide_side_is_b(problem)};
+  const ProductProblem p = plan.transposed ? problem.transposed() : problem;
+  choose_tiles(plan, p, device.multiprocessors);
+  if (count_tiles(p, plan) > kMaxCoordinate) return {};
+  plan.blocks_per_multiprocessor = blocks_per_multiprocessor(plan, p);
+  // Data that every multiprocessor reads is kept in both halves of L2, and the narrow side needs room too.
+  const int64_t panel_bytes = p.a.cols * kPanelWide * kElementBytes;
+  plan.group = static_cast<int>(clamped<int64_t>(ceil_div(device.l2_bytes / 4, panel_bytes), 2, 64));
   return plan;
 }
 

@@ -1,4 +1,4 @@
-// The producer warp: takes tiles, walks their inner axis and starts the loads. It alone reads layouts.
+// The producer: takes tiles, walks their inner axis and starts the loads. It alone reads layouts.
 // Each lane owns at most one TMA box of a step.
 #pragma once
 
@@ -165,8 +165,9 @@ class PanelLoader {
 
 /// The steps of a strip. A step is kUnit deep; lane i follows line i of the narrow side, and bit
 /// `i * kCells + j` of the step's mask says that this line has a block in the step's cell j.
-template <int kBlock>
+template <class Config>
 __device__ void load_strip_term(const ProductParams& p, Ring& ring, const Tile& tile, int64_t term) {
+  constexpr int kBlock = Config::kNarrow;
   constexpr int kCells = kUnit / kBlock;
   constexpr int kBlockBytes = kBlock * kBlock * kElementBytes;
   const Operand& operand = p.narrow.operand;
@@ -187,9 +188,10 @@ __device__ void load_strip_term(const ProductParams& p, Ring& ring, const Tile& 
   for (int index = 0; index < axis.words_per_line; ++index) {
     const MaskWord word = next;
     next = fetch(index + 1);
-    for (uint32_t left = __reduce_or_sync(kAllLanes, word.bits); left != 0;) {
+    for (uint32_t left = __reduce_or_sync(kAllLanes, word.bits); left != 0; ring.advance()) {
       const int first_bit = lowest_bit(left) / kCells * kCells;
       left &= ~(low_bits(kCells) << first_bit);
+      if (!ring.has_turn<Config::kProducers>()) continue;
       const int32_t first_cell = index * kWordBits + first_bit;
       uint32_t cells = (word.bits >> first_bit) & low_bits(kCells);
       const uint64_t own = uint64_t{cells} << (lane_id() * kCells % 64);
@@ -207,28 +209,41 @@ __device__ void load_strip_term(const ProductParams& p, Ring& ring, const Tile& 
                        static_cast<int32_t>(operand.position_of(narrow, entry)),
                        first_cell + cell == operand.index.cols.lines - 1);
       }
-      ring.advance();
     }
   }
 }
 
 /// Sends a stage that holds a StoreOrder.
-template <class Write>
+template <int kProducers, class Write>
 __device__ void send_order(Ring& ring, const Write& write) {
-  ring.wait_empty();
-  write(*reinterpret_cast<StoreOrder*>(ring.stage()));
-  // TMA overwrites this memory next.
-  cutlass::arch::fence_view_async_shared();
-  ring.publish(0, 0);
+  if (ring.has_turn<kProducers>()) {
+    ring.wait_empty();
+    write(*reinterpret_cast<StoreOrder*>(ring.stage()));
+    // TMA overwrites this memory next.
+    cutlass::arch::fence_view_async_shared();
+    ring.publish(0, 0);
+  }
   ring.advance();
+}
+
+/// Passes a value from the first producer thread to all. `slot` alternates between calls.
+template <int kProducers>
+__device__ uint32_t share(uint32_t value, uint32_t& slot) {
+  if constexpr (kProducers > 1) {
+    if (threadIdx.x == kConsumerWarps * kWarpSize) slot = value;
+    __syncwarp();
+    cutlass::arch::NamedBarrier::sync(kProducers * kWarpSize, kWarpgroups);
+    value = slot;
+  }
+  return uniform(value);
 }
 
 template <class Config>
 __device__ void produce(const ProductParams& p, Ring& ring) {
-  for (uint32_t number = blockIdx.x; number < p.tiles;) {
+  for (uint32_t number = blockIdx.x, slot = 0; number < p.tiles; slot ^= 1) {
     // Asked for now, so that the answer has come by the end of the tile.
     uint32_t taken = p.tiles;
-    if (p.counter != nullptr && lane_id() == 0) taken = atomicAdd(p.counter, 1);
+    if (p.counter != nullptr && threadIdx.x == kConsumerWarps * kWarpSize) taken = atomicAdd(p.counter, 1);
 
     const bool gathers = !Config::kStrips && p.schedule == Schedule::kGathered;
     const Tile tile = gathers ? gathered_tile(p, number) : contiguous_tile<Config::kStrips>(p, number);
@@ -237,16 +252,16 @@ __device__ void produce(const ProductParams& p, Ring& ring) {
       const int64_t first_term = tile.batch * p.terms;
       if constexpr (Config::kStrips) {
         for (int64_t term = 0; term < p.terms; ++term)
-          load_strip_term<Config::kNarrow>(p, ring, tile, first_term + term);
+          load_strip_term<Config>(p, ring, tile, first_term + term);
       } else {
         PanelLoader<Config::kDepth> loader(p, ring, tile, targets.patches);
         for (int64_t term = 0; term < p.terms; ++term) loader.load_term(first_term + term);
       }
-      send_order(ring, [&](StoreOrder& order) { targets.write(order); });
+      send_order<Config::kProducers>(ring, [&](StoreOrder& order) { targets.write(order); });
     }
-    number = gridDim.x + uniform(taken);
+    number = gridDim.x + share<Config::kProducers>(taken, ring.next_tiles()[slot]);
   }
-  send_order(ring, [](StoreOrder& order) { order.patches = 0; });
+  send_order<Config::kProducers>(ring, [](StoreOrder& order) { order.patches = 0; });
 }
 
 }  // namespace brickwork::cuda::sm90

@@ -96,12 +96,12 @@ static_assert(sizeof(StoreOrder) <= 3 * kStageAlignment, "the smallest stage mus
 
 template <bool kStrips>
 __device__ __forceinline__ int patch_wide_offset(int patch) {
-  return (kStrips ? patch % kWarpgroups : patch) * kUnit;
+  return (kStrips ? patch / kWarpgroups : patch) * kUnit;
 }
 
 template <bool kStrips>
 __device__ __forceinline__ int patch_narrow_offset(int patch) {
-  return kStrips ? patch / kWarpgroups * kMaxNarrow : 0;
+  return kStrips ? patch % kWarpgroups * kMaxNarrow : 0;
 }
 
 /// A StoreOrder spread over the warp: lane i holds box i of each patch.

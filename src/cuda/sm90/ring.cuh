@@ -1,4 +1,4 @@
-// The ring of shared-memory stages between the producer warp and the consumer warps.
+// The ring of shared-memory stages between the producer and the consumer warps.
 //
 // The producer waits for a stage's `empty` barrier, sets its mask and arrives on `full`, which completes
 // when the announced bytes have landed. Each consumer warp waits for `full` and arrives on `empty` when it
@@ -19,6 +19,8 @@ struct RingBarriers {
   uint64_t full[kMaxStages];
   uint64_t empty[kMaxStages];
   uint64_t masks[kMaxStages];
+  /// Where several producer warps learn their next tile.
+  uint32_t next_tiles[2];
 };
 static_assert(sizeof(RingBarriers) <= kBarrierBytes);
 
@@ -43,7 +45,16 @@ class Ring {
   __device__ char* stage() const { return memory_ + index_ * stage_bytes_; }
   __device__ uint64_t* full_barrier() const { return &barriers_.full[index_]; }
 
+  __device__ uint32_t* next_tiles() const { return barriers_.next_tiles; }
+
+  /// Several producer warps walk the same steps and take turns to fill them; there must be as many stages.
+  template <int kProducers>
+  __device__ bool has_turn() const {
+    return kProducers == 1 || steps_ % kProducers == threadIdx.x / kWarpSize - kConsumerWarps;
+  }
+
   __device__ void advance() {
+    ++steps_;
     if (++index_ < stages_) return;
     index_ = 0;
     phase_ ^= 1;
@@ -79,6 +90,7 @@ class Ring {
   int stage_bytes_;
   int index_ = 0;
   uint32_t phase_ = 0;
+  uint32_t steps_ = 0;
 };
 
 }  // namespace brickwork::cuda::sm90
