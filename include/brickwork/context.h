@@ -28,6 +28,8 @@ struct Context {
   Allocator* allocator = nullptr;
   /// Lets float32 products on a GPU round their inputs to TF32.
   bool allow_tf32 = false;
+  /// Makes `scatter` on a GPU give the same bits on every run, as all other operations always do.
+  bool deterministic = false;
 };
 
 }  // namespace brickwork

@@ -17,4 +17,10 @@ class ArgumentError : public Error {
   using Error::Error;
 };
 
+/// An index out of range. It touched no memory, and the output is complete without it.
+class IndexError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace brickwork

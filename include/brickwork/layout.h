@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "brickwork/context.h"
 #include "brickwork/tensor.h"
@@ -49,6 +51,26 @@ class Layout {
                           const std::optional<Dims>& matrix_shape = {}, const Context& context = {});
   /// The blocks of `x` that hold anything but zero; NaN counts.
   static Layout from_dense(const TensorView& x, int block_size, const Context& context = {});
+  /// The same for the block-sparse tensor `values` in `layout`, cut into blocks of `block_size`.
+  static Layout from_values(const TensorView& values, const LayoutView& layout, int block_size,
+                            const Context& context = {});
+  /// The blocks of a tensor of `shape` that `scatter` would write to. Throws IndexError as that does.
+  static Layout from_indices(const TensorView& index, const LayoutView& index_layout, int axis,
+                             const Dims& shape, const Context& context = {});
+  /// Layouts of whole blocks from grids on one device, of any real dtype, that hold only 0 and 1. A few small
+  /// grids cost one wait in all.
+  static std::vector<Layout> from_grids(std::span<const TensorView> grids, int block_size,
+                                        const Context& context = {});
+  /// The `k` highest of each row of `scores`, float [*batch, block_rows, block_cols]. NaN is highest and ties
+  /// go to the left. `matrix_shape` is as in `from_grid`. Does not wait.
+  static Layout topk(const TensorView& scores, std::int64_t k, int block_size,
+                     const std::optional<Dims>& matrix_shape = {}, const Context& context = {});
+  /// Block-diagonal, for mixtures of experts. Group g has `sizes[g]` rows (int32 or int64), rounded up to
+  /// whole blocks, and the `width` columns from g * width. With a `capacity` there are exactly that many rows
+  /// and no wait: spare ones join the last group, groups are cut off at the end, and negative sizes count as
+  /// 0.
+  static Layout from_groups(const TensorView& sizes, std::int64_t width, int block_size,
+                            std::optional<std::int64_t> capacity = {}, const Context& context = {});
   /// Every block. Does not wait.
   static Layout full(const Dims& shape, int block_size, Device device = {}, const Context& context = {});
   /// Each block with probability `density`. A seed gives the same layout on every device.

@@ -31,4 +31,19 @@ void softmax(const TensorView& values, const LayoutView& layout, const TensorVie
 void softmax_backward(const TensorView& grad, const TensorView& result, const LayoutView& layout,
                       const TensorView& out, double scale = 1.0, const Context& context = {});
 
+enum class Reduction : std::uint8_t { kSum, kMax };
+
+/// Reduces the stored elements of sparse `x` along `axis`, -1 or -2, into `out`, contiguous [*batch, rows] or
+/// [*batch, cols]. NaN propagates, and a line without elements gives 0 or -inf.
+void reduce(Reduction reduction, const BlockView& x, int axis, const TensorView& out,
+            const Context& context = {});
+
+enum class Arithmetic : std::uint8_t { kAdd, kSubtract, kMultiply, kDivide };
+
+/// Fills the values `out` of `layout` with x + y, x - y, x * y or x / y. An operand is sparse, with 0 for its
+/// absent blocks, or dense; a dense one broadcasts along rows and columns too. Takes every dtype, but only
+/// floats divide and bools do not subtract; integers wrap around, and bools add as OR.
+void combine(Arithmetic arithmetic, const BlockView& x, const BlockView& y, const TensorView& out,
+             const LayoutView& layout, const Context& context = {});
+
 }  // namespace brickwork

@@ -70,4 +70,13 @@ BW_HOST_DEVICE void set_bits_atomically(uint32_t& word, uint32_t bits) {
 #endif
 }
 
+/// Writes a word that other threads may be writing too.
+BW_HOST_DEVICE void store_atomically(int64_t& word, int64_t value) {
+#ifdef __CUDA_ARCH__
+  *static_cast<volatile int64_t*>(&word) = value;
+#else
+  __atomic_store_n(&word, value, __ATOMIC_RELAXED);
+#endif
+}
+
 }  // namespace brickwork

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "brickwork/block_view.h"
-#include "core/batch_map.h"
+#include "core/digit_map.h"
 #include "core/layout_index.h"
 
 namespace brickwork {

@@ -1,6 +1,7 @@
 // What the operations hand to a back end. Arguments are checked, and the output is not empty.
 #pragma once
 
+#include "brickwork/ops.h"
 #include "core/operand.h"
 #include "core/pattern_index.h"
 
@@ -22,7 +23,8 @@ struct CopyProblem {
 /// is `out.matrix(i)`, and i is its layout's own batch number. `terms` and the inner size are positive.
 ///
 /// Every operand has a stride of 1 along its rows or its columns, and sparse values are contiguous. On a
-/// GPU, addresses and all other strides are also multiples of 16 bytes. None is negative.
+/// GPU, addresses and all other strides are also multiples of 16 bytes. None is negative. A kernel
+/// may write up to the next multiple of 16 bytes after each row of the output.
 struct ProductProblem {
   Operand a;
   Operand b;
@@ -51,6 +53,27 @@ struct SoftmaxProblem {
   double scale = 1.0;
   bool has_pattern = false;
   PatternIndex pattern;
+};
+
+/// out[batch, row] = the reduction of the row's stored elements, in a float dtype. `x` is sparse and may have
+/// no block. Its values are contiguous, transposed or not, and on a GPU aligned to 16 bytes.
+struct ReduceProblem {
+  Operand x;
+  void* out = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t batches = 1;
+  Reduction reduction = Reduction::kSum;
+};
+
+/// out = x (arithmetic) y, and zero in the padding. The problem's batch is that of `out`, which is sparse,
+/// contiguous and on a GPU aligned to 16 bytes. `x` and `y` have its rows and columns, and any strides
+/// (0 where they broadcast) and alignment. Half types compute in float32 and round once.
+struct CombineProblem {
+  Operand x;
+  Operand y;
+  Operand out;
+  DType dtype = DType::kFloat32;
+  Arithmetic arithmetic = Arithmetic::kAdd;
 };
 
 }  // namespace brickwork

@@ -1,9 +1,12 @@
 // What the CPU back end offers to the operations.
 #pragma once
 
+#include "core/block_map.h"
+#include "core/indexed_problem.h"
 #include "core/problems.h"
 #include "core/queue.h"
 #include "core/tiers.h"
+#include "core/topk_problem.h"
 
 namespace brickwork::cpu {
 
@@ -15,6 +18,12 @@ void copy(const Queue& queue, const CopyProblem& problem);
 void product(const Queue& queue, CpuTier tier, const ProductProblem& problem);
 void softmax(const Queue& queue, CpuTier tier, const SoftmaxProblem& problem);
 void softmax_backward(const Queue& queue, CpuTier tier, const SoftmaxProblem& problem);
+void reduce(const Queue& queue, CpuTier tier, const ReduceProblem& problem);
+void combine(const Queue& queue, CpuTier tier, const CombineProblem& problem);
+void map_blocks(const Queue& queue, CpuTier tier, const BlockMapProblem& problem);
+void gather(const Queue& queue, const IndexedProblem& problem);
+void scatter(const Queue& queue, const IndexedProblem& problem, ScatterMode mode);
+void select_topk(const Queue& queue, const TopkProblem& problem);
 
 /// Calls `step(item)` for every item below `count`, in any order.
 template <class Step>

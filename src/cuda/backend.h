@@ -3,9 +3,12 @@
 
 #include <cstddef>
 
+#include "core/block_map.h"
+#include "core/indexed_problem.h"
 #include "core/problems.h"
 #include "core/queue.h"
 #include "core/tiers.h"
+#include "core/topk_problem.h"
 
 namespace brickwork::cuda {
 
@@ -32,5 +35,11 @@ void copy(const Queue& queue, const CopyProblem& problem);
 void product(const Queue& queue, CudaTier tier, const ProductProblem& problem);
 void softmax(const Queue& queue, const SoftmaxProblem& problem);
 void softmax_backward(const Queue& queue, const SoftmaxProblem& problem);
+void reduce(const Queue& queue, const ReduceProblem& problem);
+void combine(const Queue& queue, const CombineProblem& problem);
+void map_blocks(const Queue& queue, const BlockMapProblem& problem);
+void gather(const Queue& queue, const IndexedProblem& problem);
+void scatter(const Queue& queue, const IndexedProblem& problem, ScatterMode mode);
+void select_topk(const Queue& queue, const TopkProblem& problem);
 
 }  // namespace brickwork::cuda

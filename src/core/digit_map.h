@@ -1,4 +1,4 @@
-// Broadcasting: from a problem's flat batch number to an offset in one operand.
+// From a flat number to an offset, digit by digit: what broadcasting and reshaping come down to.
 #pragma once
 
 #include "brickwork/types.h"
@@ -6,9 +6,8 @@
 
 namespace brickwork {
 
-struct BatchMap {
-  static constexpr int kMaxRank = Dims::kMaxRank - 2;
-
+template <int kMaxRank>
+struct DigitMap {
   /// Axes run from the fastest to the slowest.
   int rank = 0;
   int64_t sizes[kMaxRank] = {};
@@ -25,16 +24,19 @@ struct BatchMap {
     strides[rank++] = stride;
   }
 
-  BW_HOST_DEVICE int64_t operator()(int64_t batch) const {
-    if (rank <= 1) return batch * strides[0];
+  BW_HOST_DEVICE int64_t operator()(int64_t number) const {
+    if (rank <= 1) return number * strides[0];
     int64_t offset = 0;
     for (int axis = 0; axis < rank; ++axis) {
-      const int64_t rest = batch / sizes[axis];
-      offset += (batch - rest * sizes[axis]) * strides[axis];
-      batch = rest;
+      const int64_t rest = number / sizes[axis];
+      offset += (number - rest * sizes[axis]) * strides[axis];
+      number = rest;
     }
     return offset;
   }
 };
+
+/// From a problem's batch number to an offset in one operand.
+using BatchMap = DigitMap<Dims::kMaxRank - 2>;
 
 }  // namespace brickwork

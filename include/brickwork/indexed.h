@@ -1,0 +1,33 @@
+// Gather and scatter, as PyTorch defines them on the dense tensors. Each is the other's gradient.
+//
+// `index` is int32 or int64 values in `index_layout`, of the indexed tensor's rank and no larger than it
+// except along `axis`. It holds element coordinates along that axis, which may be any, batch axes included.
+// With `check_indices` the call waits for the device and throws IndexError for an index out of range.
+// Without it, and while the stream is being captured, such an index reads 0 or is dropped.
+#pragma once
+
+#include "brickwork/layout.h"
+
+namespace brickwork {
+
+/// `out` is in `index_layout`. Absent blocks read as 0. Any dtype.
+void gather(const TensorView& values, const LayoutView& layout, int axis, const TensorView& index,
+            const LayoutView& index_layout, const TensorView& out, bool check_indices = true,
+            const Context& context = {});
+
+enum class ScatterMode : std::uint8_t {
+  /// One writer wins: on the CPU and under Context::deterministic, the last along the axis.
+  kOverwrite,
+  /// Half types sum in float32 and round once, integers wrap around and bools add as OR.
+  kSum,
+  /// NaN propagates. Not for complex dtypes.
+  kMax,
+};
+
+/// `values` is in `index_layout`. Elements of `out` that nothing is sent to are 0, and what is sent to absent
+/// blocks is dropped. Any dtype.
+void scatter(ScatterMode mode, const TensorView& values, int axis, const TensorView& index,
+             const LayoutView& index_layout, const TensorView& out, const LayoutView& out_layout,
+             bool check_indices = true, const Context& context = {});
+
+}  // namespace brickwork
