@@ -1,4 +1,4 @@
-// Where the row bits of a new layout come from: sources for WriteRowWords, and steps that mark blocks.
+// Where the row bits of a new layout come from: sources for WriteRowWords.
 #pragma once
 
 #include "core/layout_steps.h"
@@ -101,28 +101,6 @@ struct RunPlace {
     row = flat_row - batch * rows;
     col = (item - flat_row * runs) * kLength;
     length = static_cast<int>(lesser<int64_t>(kLength, cols - col));
-  }
-};
-
-/// One item per run of `x`. An element is `parts` words, and is zero if none has a bit of `value_bits`:
-/// that leaves out the sign of a float.
-template <class Word>
-struct MarkNonzero {
-  AxisIndex rows;
-  int block_shift;
-  Operand x;
-  int parts;
-  Word value_bits;
-
-  BW_HOST_DEVICE void operator()(int64_t item) const {
-    const RunPlace run(x.rows, x.cols, item);
-    const int64_t offset = x.matrix(run.batch).offset + run.row * x.row_stride + run.col * x.col_stride;
-    const Word* first = static_cast<const Word*>(x.data) + offset * parts;
-    Word seen = 0;
-    for (int i = 0; i < run.length; ++i) {
-      for (int part = 0; part < parts; ++part) seen |= first[i * x.col_stride * parts + part];
-    }
-    if ((seen & value_bits) != 0) mark_block(rows, run.batch, run.row >> block_shift, run.col >> block_shift);
   }
 };
 

@@ -6,6 +6,17 @@
 
 namespace brickwork {
 
+BW_HOST_DEVICE int64_t row_words(const LayoutIndex& index) {
+  return index.source_batches * index.rows.lines * index.rows.words_per_line;
+}
+BW_HOST_DEVICE int64_t all_words(const LayoutIndex& index) {
+  return row_words(index) + row_words(index.transposed());
+}
+/// Squares of 32 x 32 cells.
+BW_HOST_DEVICE int64_t word_squares(const LayoutIndex& index) {
+  return index.source_batches * index.rows.words_per_line * index.cols.words_per_line;
+}
+
 /// A word of the row axis.
 struct WordPlace {
   int64_t batch;
@@ -77,7 +88,7 @@ struct TransposeWords {
     const int64_t first_col_word = (batch * cols.lines + across * kWordBits) * cols.words_per_line + down;
     const int64_t height = rows.lines - down * kWordBits;
     const int64_t width = cols.lines - across * kWordBits;
-    int64_t* col_counts = counts + index.source_batches * rows.lines * rows.words_per_line;
+    int64_t* col_counts = counts + row_words(index);
 
     uint32_t bits[kWordBits];
     for (int64_t i = 0; i < kWordBits; ++i) {
@@ -122,11 +133,11 @@ struct WriteEntries {
   }
 
   BW_HOST_DEVICE void operator()(int64_t item) const {
-    const int64_t row_words = index.source_batches * index.rows.lines * index.rows.words_per_line;
-    if (item < row_words) {
-      write(index.rows, prefix, index.cols, prefix + row_words, item);
+    const int64_t first_col_word = row_words(index);
+    if (item < first_col_word) {
+      write(index.rows, prefix, index.cols, prefix + first_col_word, item);
     } else {
-      write(index.cols, prefix + row_words, index.rows, prefix, item - row_words);
+      write(index.cols, prefix + first_col_word, index.rows, prefix, item - first_col_word);
     }
   }
 };

@@ -9,6 +9,7 @@
 #include "core/queue.h"
 #include "core/tiers.h"
 #include "core/topk_problem.h"
+#include "core/value_sources.h"
 
 namespace brickwork::cuda {
 
@@ -25,6 +26,11 @@ Buffer allocate(std::size_t bytes, int device, void* stream);
 void clear(const Queue& queue, void* memory, std::size_t bytes);
 /// Copies between any two devices; `wait` also waits for the stream.
 void transfer(const Queue& queue, void* to, const void* from, std::size_t bytes, bool wait);
+/// Whether the stream is being captured into a graph, where nothing may wait for it.
+bool is_capturing(const Queue& queue);
+/// One launch each for all the grids: everything before the wait for their counts, and everything after it.
+void count_small_grids(const Queue& queue, const SmallGrids& grids);
+void index_small_grids(const Queue& queue, const SmallGrids& grids);
 void exclusive_sum(const Queue& queue, int64_t* values, int64_t count);
 
 /// Instantiated for each step in common/*_steps.cu.

@@ -66,6 +66,25 @@ void Checks::float_dtype(const char* name, DType dtype) const {
   }
 }
 
+void Checks::index_dtype(const char* name, DType dtype) const {
+  if (dtype != DType::kInt32 && dtype != DType::kInt64)
+    fail(op_, name, " has dtype ", dtype, ", expected int32 or int64");
+}
+
+int Checks::axis(int axis, const Dims& shape) const {
+  if (axis < -shape.rank() || axis >= shape.rank()) {
+    fail(op_, "the axis is ", axis, ", expected one from ", -shape.rank(), " to ", shape.rank() - 1,
+         " for shape ", shape);
+  }
+  return axis < 0 ? axis + shape.rank() : axis;
+}
+
+int Checks::matrix_axis(int given, const Dims& shape) const {
+  const int from_end = axis(given, shape) - shape.rank();
+  if (from_end < -2) fail(op_, "the axis is ", given, ", expected one of the last two of shape ", shape);
+  return from_end;
+}
+
 void Checks::alike(const char* name, const TensorView& view, const char* other_name,
                    const TensorView& other) const {
   same("device", name, view.device, other_name, other.device);

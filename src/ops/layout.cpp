@@ -1,4 +1,4 @@
-// The Layout class: builders and views.
+// The Layout class: its views, and the builders that read no tensor.
 #include "brickwork/layout.h"
 
 #include <utility>
@@ -9,18 +9,6 @@
 
 namespace brickwork {
 namespace {
-
-template <class Word>
-void mark_nonzero(const Call& call, const LayoutBuilder& builder, const TensorView& x, int block_size) {
-  const bool is_float = x.dtype >= DType::kFloat16;
-  const auto all_bits = static_cast<Word>(~Word{0});
-  call.for_each(RunPlace::count(batch_of(x.shape).product(), x.shape[-2], x.shape[-1]),
-                MarkNonzero<Word>{.rows = builder.index().rows,
-                                  .block_shift = lowest_bit(block_size),
-                                  .x = make_operand(x, builder.batch_space()),
-                                  .parts = element_size(x.dtype) / static_cast<int>(sizeof(Word)),
-                                  .value_bits = static_cast<Word>(is_float ? all_bits >> 1 : all_bits)});
-}
 
 /// The index can repeat its source batch as a whole and matrix by matrix, but not in between.
 bool expands_in_place(const Dims& source, const Dims& batch) {
@@ -44,40 +32,6 @@ Layout::Layout(const LayoutView& view, Buffer masks, Buffer entries)
     : view_(view), masks_(std::move(masks)), entries_(std::move(entries)) {
   view_.masks = masks_.get();
   view_.entries = entries_.get();
-}
-
-Layout Layout::from_grid(const TensorView& grid, int block_size, const std::optional<Dims>& matrix_shape,
-                         const Context& context) {
-  const Call call("Layout", grid.device, context);
-  const Checks check(call.op);
-  check.dtype("grid", grid.dtype, DType::kBool);
-  check.operand("grid", grid);
-  check.block_size(block_size);
-  const Dims whole = {Dims{grid.shape[-2], block_size}.product(), Dims{grid.shape[-1], block_size}.product()};
-  const Dims matrix = matrix_shape.value_or(whole);
-  const auto fits = [&](int axis) {
-    return matrix[axis] <= whole[axis] && matrix[axis] > whole[axis] - block_size;
-  };
-  if (matrix.rank() != 2 || !fits(0) || !fits(1)) {
-    fail(call.op, "shape is ", matrix,
-         ", expected (rows, cols) that end inside the last blocks of a grid of ", matrix_of(grid.shape),
-         " at block size ", block_size, ", which covers ", whole);
-  }
-  LayoutBuilder builder(call, with_matrix(batch_of(grid.shape), matrix[0], matrix[1]), block_size);
-  return builder.write(GridSource{make_operand(grid, builder.batch_space())}).finish();
-}
-
-Layout Layout::from_dense(const TensorView& x, int block_size, const Context& context) {
-  const Call call("Layout.from_dense", x.device, context);
-  Checks(call.op).operand("x", x);
-  LayoutBuilder builder(call, x.shape, block_size);
-  builder.clear();
-  const int word_bytes = element_size(x.dtype) / (x.dtype >= DType::kComplex64 ? 2 : 1);
-  if (word_bytes == 1) mark_nonzero<std::uint8_t>(call, builder, x, block_size);
-  if (word_bytes == 2) mark_nonzero<uint16_t>(call, builder, x, block_size);
-  if (word_bytes == 4) mark_nonzero<uint32_t>(call, builder, x, block_size);
-  if (word_bytes == 8) mark_nonzero<uint64_t>(call, builder, x, block_size);
-  return builder.finish();
 }
 
 Layout Layout::full(const Dims& shape, int block_size, Device device, const Context& context) {

@@ -29,33 +29,44 @@ LayoutBuilder::LayoutBuilder(const Call& call, const Dims& shape, int block_size
   view_.masks = masks_.get();
 }
 
-int64_t LayoutBuilder::row_words() const {
-  return view_.source_batch.product() * view_.block_rows() * ceil_div(view_.block_cols(), kWordBits);
-}
-
 void LayoutBuilder::clear() { call_.clear(masks_.get(), masks_bytes(view_)); }
 
 Layout LayoutBuilder::finish(std::optional<int64_t> nnz) {
   if (row_words() == 0) {
     clear();
-    return {view_, masks_, call_.allocate(0)};
+    return allocate_entries(0);
   }
   const LayoutIndex bits = index();
-  const int64_t words = row_words() + bits.source_batches * bits.cols.lines * bits.cols.words_per_line;
-  const Buffer scratch = call_.allocate(words * sizeof(int64_t));
+  const Buffer scratch = call_.allocate(all_words(bits) * sizeof(int64_t));
   auto* prefix = static_cast<int64_t*>(scratch.get());
-  call_.for_each(bits.source_batches * bits.rows.words_per_line * bits.cols.words_per_line,
-                 TransposeWords{bits, prefix});
-  call_.exclusive_sum(prefix, words);
+  call_.for_each(word_squares(bits), TransposeWords{bits, prefix});
+  call_.exclusive_sum(prefix, all_words(bits));
+  Layout layout = allocate_entries(nnz ? *nnz : call_.read(prefix + row_words()));
+  call_.for_each(all_words(bits), WriteEntries{index(), prefix});
+  return layout;
+}
 
-  view_.source_nnz = nnz ? *nnz : call_.read(prefix + row_words());
-  if (view_.source_nnz > kMaxCount) {
-    fail(call_.op, "the layout has ", view_.source_nnz, " blocks, expected at most ", kMaxCount);
-  }
+Layout LayoutBuilder::allocate_entries(int64_t nnz) {
+  if (nnz > kMaxCount) fail(call_.op, "the layout has ", nnz, " blocks, expected at most ", kMaxCount);
+  view_.source_nnz = nnz;
   const Buffer entries = call_.allocate(entries_bytes(view_));
   view_.entries = entries.get();
-  call_.for_each(words, WriteEntries{index(), prefix});
   return {view_, masks_, entries};
+}
+
+Dims shape_over_grid(const char* op, const Dims& grid, int block_size,
+                     const std::optional<Dims>& matrix_shape) {
+  Checks(op).block_size(block_size);
+  const Dims whole = {Dims{grid[-2], block_size}.product(), Dims{grid[-1], block_size}.product()};
+  const Dims matrix = matrix_shape.value_or(whole);
+  const auto fits = [&](int axis) {
+    return matrix[axis] <= whole[axis] && matrix[axis] > whole[axis] - block_size;
+  };
+  if (matrix.rank() != 2 || !fits(0) || !fits(1)) {
+    fail(op, "shape is ", matrix, ", expected (rows, cols) that end inside the last blocks of a grid of ",
+         matrix_of(grid), " at block size ", block_size, ", which covers ", whole);
+  }
+  return with_matrix(batch_of(grid), matrix[0], matrix[1]);
 }
 
 LayoutView source_of(LayoutView layout) {

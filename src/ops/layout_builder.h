@@ -16,7 +16,7 @@ class LayoutBuilder {
 
   /// Only the bits of its row words are usable.
   LayoutIndex index() const { return index_of(view_); }
-  int64_t row_words() const;
+  int64_t row_words() const { return brickwork::row_words(index()); }
   BatchSpace batch_space() const { return {view_.batch()}; }
 
   template <class Source>
@@ -30,11 +30,18 @@ class LayoutBuilder {
   /// Waits for the device unless the caller knows the exact block count.
   Layout finish(std::optional<int64_t> nnz = {});
 
+  /// The last part of `finish`, for a caller that counts and writes the entries itself: allocates them.
+  Layout allocate_entries(int64_t nnz);
+
  private:
   const Call& call_;
   LayoutView view_;
   Buffer masks_;
 };
+
+/// The shape of a layout over `grid`: `matrix_shape` if that ends inside its last blocks, or whole blocks.
+Dims shape_over_grid(const char* op, const Dims& grid, int block_size,
+                     const std::optional<Dims>& matrix_shape);
 
 /// The layout without its expansion.
 LayoutView source_of(LayoutView layout);

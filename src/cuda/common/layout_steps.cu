@@ -25,5 +25,11 @@ template void for_each(const Queue&, int64_t, const WriteBlockBits<BandRule>&);
 template void for_each(const Queue&, int64_t, const WriteBlockBits<CombineRule>&);
 template void for_each(const Queue&, int64_t, const WriteBlockBits<MaskRule>&);
 template void for_each(const Queue&, int64_t, const WriteMask&);
+template void for_each(const Queue&, int64_t, const WriteRowWords<BinaryGridSource>&);
+template void for_each(const Queue&, int64_t, const WriteRowWords<GroupSource>&);
+template void for_each(const Queue&, int64_t, const WriteRowWords<CellSource>&);
+template void for_each(const Queue&, int64_t, const MarkIndexed&);
+template void for_each(const Queue&, int64_t, const SumGroups&);
+template void for_each(const Queue&, int64_t, const ClearPadding&);
 
 }  // namespace brickwork::cuda

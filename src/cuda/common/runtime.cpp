@@ -101,6 +101,12 @@ void clear(const Queue& queue, void* memory, std::size_t bytes) {
   check(queue.op, cudaMemsetAsync(memory, 0, bytes, stream_of(queue)));
 }
 
+bool is_capturing(const Queue& queue) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(queue.op, cudaStreamIsCapturing(stream_of(queue), &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
 void transfer(const Queue& queue, void* to, const void* from, std::size_t bytes, bool wait) {
   check(queue.op, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_of(queue)));
   if (wait) check(queue.op, cudaStreamSynchronize(stream_of(queue)));

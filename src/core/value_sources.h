@@ -1,0 +1,178 @@
+// Row bits of a new layout that depend on the values in a tensor.
+#pragma once
+
+#include "core/indexed_problem.h"
+#include "core/layout_sources.h"
+
+namespace brickwork {
+
+/// A run of a dense matrix or of a stored block, and where it starts in memory. In padding it is empty.
+struct StoredRun {
+  Coordinates at;
+  int length;
+  int64_t offset;
+
+  static int64_t count(const Operand& x, int64_t batches) {
+    if (!x.sparse) return RunPlace::count(batches, x.rows, x.cols);
+    return (x.index.nnz() << (2 * x.block_shift)) / RunPlace::kLength;
+  }
+
+  BW_HOST_DEVICE static StoredRun of(const Operand& x, int64_t item) {
+    if (!x.sparse) {
+      const RunPlace run(x.rows, x.cols, item);
+      return {{run.batch, run.row, run.col},
+              run.length,
+              x.batch(run.batch) + run.row * x.row_stride + run.col * x.col_stride};
+    }
+    const int64_t element = item * RunPlace::kLength;
+    const StoredBlock block = x.stored_block(element >> (2 * x.block_shift));
+    const int64_t row =
+        (int64_t{block.block_row} << x.block_shift) + ((element >> x.block_shift) & (x.block_size() - 1));
+    const int64_t col = (int64_t{block.block_col} << x.block_shift) + (element & (x.block_size() - 1));
+    const int64_t length = row < x.rows ? clamped<int64_t>(x.cols - col, 0, RunPlace::kLength) : 0;
+    return {{block.batch, row, col}, static_cast<int>(length), x.offset_in_block(block.position, row, col)};
+  }
+};
+
+/// One item per run of `x`. An element is `parts` words, and is zero if none has a bit of `value_bits`:
+/// that leaves out the sign of a float.
+template <class Word>
+struct MarkNonzero {
+  AxisIndex rows;
+  int block_shift;
+  Operand x;
+  int parts;
+  Word value_bits;
+
+  BW_HOST_DEVICE void operator()(int64_t item) const {
+    const StoredRun run = StoredRun::of(x, item);
+    const Word* first = static_cast<const Word*>(x.data) + run.offset * parts;
+    Word seen = 0;
+    for (int i = 0; i < run.length; ++i) {
+      for (int part = 0; part < parts; ++part) seen |= first[i * x.col_stride * parts + part];
+    }
+    if ((seen & value_bits) != 0)
+      mark_block(rows, run.at.batch, run.at.row >> block_shift, run.at.col >> block_shift);
+  }
+};
+
+/// One item per run of the index. The problem has no table; `rows` takes its place.
+struct MarkIndexed {
+  AxisIndex rows;
+  IndexedProblem problem;
+
+  BW_HOST_DEVICE void operator()(int64_t item) const {
+    const StoredRun run = StoredRun::of(problem.index, item);
+    const int64_t batch = problem.table_batch(run.at.batch);
+    const int shift = problem.index.block_shift;
+    for (int i = 0; i < run.length; ++i) {
+      const int64_t value = problem.index_at(run.offset + i);
+      if (!problem.accept(value)) continue;
+      const Coordinates to = problem.target({batch, run.at.row, run.at.col + i}, value);
+      mark_block(rows, to.batch, to.row >> shift, to.col >> shift);
+    }
+  }
+};
+
+/// What building from a grid of numbers finds out.
+struct GridReport {
+  int64_t nnz;
+  int64_t not_binary;
+};
+
+/// A grid of any real dtype, compared bit by bit with that dtype's 0 and 1.
+struct BinaryGridSource {
+  Operand grid;
+  int element_bytes;
+  /// All but the sign of a float.
+  uint64_t value_bits;
+  /// 0 for bool, where every other byte is true.
+  uint64_t one;
+  GridReport* report;
+
+  BW_HOST_DEVICE uint64_t bits_at(int64_t offset) const {
+    if (element_bytes == 1) return static_cast<const std::uint8_t*>(grid.data)[offset];
+    if (element_bytes == 2) return static_cast<const uint16_t*>(grid.data)[offset];
+    if (element_bytes == 4) return static_cast<const uint32_t*>(grid.data)[offset];
+    return static_cast<const uint64_t*>(grid.data)[offset];
+  }
+
+  BW_HOST_DEVICE uint32_t operator()(const WordPlace& place, int cells) const {
+    const int64_t first =
+        grid.batch(place.batch) + place.block_row * grid.row_stride + place.first_cell() * grid.col_stride;
+    uint32_t bits = 0;
+    bool binary = true;
+    for (int i = 0; i < cells; ++i) {
+      const uint64_t cell = bits_at(first + i * grid.col_stride);
+      const bool stored = (cell & value_bits) != 0;
+      binary &= !stored || cell == one;
+      bits |= static_cast<uint32_t>(stored) << i;
+    }
+    if (!binary && one != 0) store_atomically(report->not_binary, 1);
+    return bits;
+  }
+};
+
+/// A small layout whose bits are counted, and then whose entries are written, together with a few others.
+struct SmallGrid {
+  static constexpr int kMostTogether = 4;
+  static constexpr int kMostWords = 2048;
+
+  BinaryGridSource source;
+  LayoutIndex index;
+  int64_t* prefix;
+};
+
+struct SmallGrids {
+  SmallGrid at[SmallGrid::kMostTogether];
+  int count = 0;
+};
+
+/// The sizes of the groups of a block-diagonal layout, as a source of its row words.
+struct GroupSource {
+  const void* sizes;
+  int64_t stride;
+  bool wide;
+  int64_t groups;
+  int block_shift;
+  int64_t cells_per_group;
+
+  BW_HOST_DEVICE int64_t size(int64_t group) const {
+    return wide ? static_cast<const int64_t*>(sizes)[group * stride]
+                : static_cast<const int32_t*>(sizes)[group * stride];
+  }
+
+  /// Capped far above any layout's limit, so that sums cannot overflow.
+  BW_HOST_DEVICE int64_t block_rows(int64_t group) const {
+    return size(group) <= 0 ? 0 : lesser(((size(group) - 1) >> block_shift) + 1, int64_t{1} << 32);
+  }
+
+  BW_HOST_DEVICE uint32_t operator()(const WordPlace& place, int /*cells*/) const {
+    int64_t group = 0;
+    for (int64_t end = block_rows(0); end <= place.block_row && group + 1 < groups;)
+      end += block_rows(++group);
+    const int64_t first = group * cells_per_group - place.first_cell();
+    return low_bits(first + cells_per_group) & ~low_bits(first);
+  }
+};
+
+struct GroupTotals {
+  int64_t block_rows;
+  int64_t smallest;
+};
+
+/// One item.
+struct SumGroups {
+  GroupSource source;
+  GroupTotals* totals;
+
+  BW_HOST_DEVICE void operator()(int64_t /*item*/) const {
+    GroupTotals sum{0, 0};
+    for (int64_t group = 0; group < source.groups; ++group) {
+      sum = {sum.block_rows + source.block_rows(group), lesser(sum.smallest, source.size(group))};
+    }
+    *totals = sum;
+  }
+};
+
+}  // namespace brickwork
