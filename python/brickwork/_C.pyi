@@ -14,6 +14,18 @@ def layout_from_grid(
     grid: Tensor, block_size: int, matrix_shape: tuple[int, ...] | None, /
 ) -> LayoutParts: ...
 def layout_from_dense(x: Tensor, block_size: int, /) -> LayoutParts: ...
+def layouts_from_grids(grids: tuple[Tensor, ...], block_size: int, /) -> list[LayoutParts]: ...
+def layout_from_values(values: Tensor, layout: Layout, block_size: int, /) -> LayoutParts: ...
+def layout_from_indices(
+    index: Tensor, layout: Layout, axis: int, shape: tuple[int, ...], /
+) -> LayoutParts: ...
+def layout_topk(
+    scores: Tensor, k: int, block_size: int, matrix_shape: tuple[int, ...] | None, /
+) -> LayoutParts: ...
+def layout_from_groups(
+    sizes: Tensor, width: int, block_size: int, capacity: int | None, /
+) -> LayoutParts: ...
+def layout_rearranged(layout: Layout, kind: str, counts: tuple[int, ...], axis: int, /) -> LayoutParts: ...
 def layout_full(shape: tuple[int, ...], block_size: int, device: torch.device, /) -> LayoutParts: ...
 def layout_random(
     shape: tuple[int, ...], block_size: int, density: float, seed: int, device: torch.device, /
@@ -59,3 +71,40 @@ def softmax(
     out: Tensor, values: Tensor, layout: Layout, scale: float, pattern: Pattern | None, /
 ) -> None: ...
 def softmax_backward(out: Tensor, grad: Tensor, result: Tensor, layout: Layout, scale: float, /) -> None: ...
+def reduce(out: Tensor, values: Tensor, layout: Layout, reduction: str, axis: int, /) -> None: ...
+def combine(
+    out: Tensor, x: Tensor, x_sparse: bool, y: Tensor, y_sparse: bool, layout: Layout, arithmetic: str, /
+) -> None: ...
+def rearrange(
+    out: Tensor,
+    values: Tensor,
+    layout: Layout,
+    out_layout: Layout,
+    kind: str,
+    counts: tuple[int, ...],
+    axis: int,
+    adjoint: bool,
+    /,
+) -> None: ...
+def gather(
+    out: Tensor,
+    values: Tensor,
+    layout: Layout,
+    index: Tensor,
+    index_layout: Layout,
+    axis: int,
+    check: bool,
+    /,
+) -> None: ...
+def scatter(
+    out: Tensor,
+    values: Tensor,
+    out_layout: Layout,
+    index: Tensor,
+    index_layout: Layout,
+    axis: int,
+    check: bool,
+    mode: str,
+    deterministic: bool,
+    /,
+) -> None: ...

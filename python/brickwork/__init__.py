@@ -7,9 +7,13 @@ from brickwork import _C, nn, patterns
 from brickwork._block_tensor import BlockTensor
 from brickwork._info import info
 from brickwork._layout import Layout
-from brickwork._ops.convert import to_sparse
+from brickwork._ops.convert import relayout, to_sparse
+from brickwork._ops.indexed import gather, scatter
 from brickwork._ops.matmul import matmul
+from brickwork._ops.outer_add import outer_add
 from brickwork._ops.prune import prune
+from brickwork._ops.rearrange import merge, repeat, repeat_interleave, split
+from brickwork._ops.reduce import amax, sum
 from brickwork._ops.softmax import softmax
 from brickwork._pattern import Pattern
 
@@ -17,12 +21,22 @@ __all__ = [
     "BlockTensor",
     "Layout",
     "Pattern",
+    "amax",
+    "gather",
     "info",
     "matmul",
+    "merge",
     "nn",
+    "outer_add",
     "patterns",
     "prune",
+    "relayout",
+    "repeat",
+    "repeat_interleave",
+    "scatter",
     "softmax",
+    "split",
+    "sum",
     "to_sparse",
 ]
 __version__: str = _C.version()

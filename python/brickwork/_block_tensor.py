@@ -15,18 +15,34 @@ from torch.utils import _pytree
 
 import brickwork
 from brickwork import _elementwise
-from brickwork._checks import FORMAT_VERSION, check_format, check_same, check_type, wrong_type
+from brickwork._checks import (
+    FORMAT_VERSION,
+    check_broadcasts,
+    check_format,
+    check_same,
+    check_type,
+    wrong_type,
+)
 from brickwork._elementwise import Scalar
 from brickwork._layout import Layout
+from brickwork._primitives.arithmetic import combine
 from brickwork._primitives.copy import copy
 from brickwork._primitives.operand import Operand, operand_shape
+
+_MATHS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "pow": operator.pow,
+}
 
 
 class BlockTensor:
     """A batch of block-sparse matrices. Not a Tensor: `values` is, and carries the gradients.
 
     Arithmetic acts on the stored elements alone, so `s + 1` leaves absent blocks absent. The other side is a
-    number, a tensor without dimensions, or a BlockTensor with an equal layout.
+    number, a BlockTensor with an equal layout, or a dense tensor that broadcasts to `shape`.
 
     Args:
         values: `[layout.nnz, block_size, block_size]`, the blocks in row-major order of the grid. It is not
@@ -131,9 +147,7 @@ class BlockTensor:
         stored, layout, transposed = self._operand()
         return BlockTensor._wrap(_elementwise.apply("map", function, layout, stored), layout, transposed)
 
-    def _combine(
-        self, op: str, function: Callable[[Any, Any], Any], other: BlockTensor | Scalar
-    ) -> BlockTensor:
+    def _combine(self, op: str, other: BlockTensor | Scalar, reflected: bool = False) -> BlockTensor:
         stored, layout, transposed = self._operand()
         if isinstance(other, BlockTensor):
             if self.layout != other.layout:
@@ -144,43 +158,57 @@ class BlockTensor:
                 stored, layout, transposed, other = self.values, self.layout, False, other.values
         elif isinstance(other, Tensor):
             if other.ndim != 0:
-                raise ValueError(
-                    f"{op}: got a dense tensor of shape {tuple(other.shape)}, expected a BlockTensor or a "
-                    "scalar; convert one side with to_sparse or to_dense"
-                )
+                return self._combine_with_dense(op, other, reflected)
         elif not isinstance(other, (int, float, numbers.Number)):
-            raise wrong_type(op, "the other operand", other, "a BlockTensor or a scalar")
+            raise wrong_type(op, "the other operand", other, "a BlockTensor, a Tensor or a number")
+        maths = _MATHS[op]
+        function = (lambda values, left: maths(left, values)) if reflected else maths
         return BlockTensor._wrap(_elementwise.apply(op, function, layout, stored, other), layout, transposed)
 
+    def _combine_with_dense(self, op: str, dense: Tensor, reflected: bool) -> BlockTensor:
+        stored, layout, transposed = self._operand()
+        name = "the dense operand"
+        if op == "pow":
+            raise ValueError(
+                f"{op}: got a dense tensor of shape {tuple(dense.shape)}, expected a BlockTensor or a "
+                "scalar; convert one side with to_sparse or to_dense"
+            )
+        check_broadcasts(op, name, tuple(dense.shape), operand_shape(stored, layout, transposed))
+        check_same(op, "device", name, dense.device, "the BlockTensor", stored.device)
+        stored, dense = _elementwise.promote(op, stored, dense[None] if dense.ndim == 1 else dense)
+        x, y = (stored, True), (dense.mT if transposed else dense, False)
+        values = combine(op, y, x, layout) if reflected else combine(op, x, y, layout)
+        return BlockTensor._wrap(values, layout, transposed)
+
     def __add__(self, other: BlockTensor | Scalar) -> BlockTensor:
-        return self._combine("add", operator.add, other)
+        return self._combine("add", other)
 
     def __sub__(self, other: BlockTensor | Scalar) -> BlockTensor:
-        return self._combine("sub", operator.sub, other)
+        return self._combine("sub", other)
 
     def __mul__(self, other: BlockTensor | Scalar) -> BlockTensor:
-        return self._combine("mul", operator.mul, other)
+        return self._combine("mul", other)
 
     def __truediv__(self, other: BlockTensor | Scalar) -> BlockTensor:
-        return self._combine("div", operator.truediv, other)
+        return self._combine("div", other)
 
     def __pow__(self, other: BlockTensor | Scalar) -> BlockTensor:
-        return self._combine("pow", operator.pow, other)
+        return self._combine("pow", other)
 
     def __radd__(self, other: Scalar) -> BlockTensor:
-        return self._combine("add", operator.add, other)
+        return self._combine("add", other)
 
     def __rsub__(self, other: Scalar) -> BlockTensor:
-        return self._combine("sub", lambda values, left: left - values, other)
+        return self._combine("sub", other, reflected=True)
 
     def __rmul__(self, other: Scalar) -> BlockTensor:
-        return self._combine("mul", operator.mul, other)
+        return self._combine("mul", other)
 
     def __rtruediv__(self, other: Scalar) -> BlockTensor:
-        return self._combine("div", lambda values, left: left / values, other)
+        return self._combine("div", other, reflected=True)
 
     def __rpow__(self, other: Scalar) -> BlockTensor:
-        return self._combine("pow", lambda values, base: base**values, other)
+        return self._combine("pow", other, reflected=True)
 
     def __neg__(self) -> BlockTensor:
         return self.map(torch.neg)

@@ -35,6 +35,27 @@ def as_shape(op: str, name: str, value: object) -> Shape:
     return tuple(as_integer(op, f"a size in {name}", size) for size in value)
 
 
+def as_sizes(op: str, name: str, given: tuple[object, ...]) -> Shape:
+    """From the `*sizes` of a function that also takes them as one sequence."""
+    return as_shape(op, name, given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given)
+
+
+def as_axis(op: str, dim: object, shape: Shape) -> int:
+    """`dim` counted from the end, so negative."""
+    axis, rank = as_integer(op, "dim", dim), len(shape)
+    if not -rank <= axis < rank:
+        raise ValueError(f"{op}: dim is {axis}, expected {-rank} to {rank - 1} for shape {tuple(shape)}")
+    return axis - rank if axis >= 0 else axis
+
+
+def as_matrix_axis(op: str, dim: object, shape: Shape) -> int:
+    """-1 or -2."""
+    axis = as_axis(op, dim, shape)
+    if axis < -2:
+        raise ValueError(f"{op}: dim is {dim}, expected one of the last two axes of shape {tuple(shape)}")
+    return axis
+
+
 def as_real(op: str, name: str, value: object) -> float:
     if not isinstance(value, (float, int, numbers.Real)):
         raise wrong_type(op, name, value, "a real number")
@@ -44,6 +65,16 @@ def as_real(op: str, name: str, value: object) -> float:
 def check_matrix(op: str, name: str, shape: Shape) -> None:
     if len(shape) < 2:
         raise ValueError(f"{op}: {name} has shape {tuple(shape)}, expected at least 2 dimensions")
+
+
+def check_broadcasts(op: str, name: str, shape: Shape, target: Shape) -> None:
+    if len(shape) > len(target) or any(
+        size != 1 and size != wanted
+        for size, wanted in zip(padded_to(shape, len(target)), target, strict=True)
+    ):
+        raise ValueError(
+            f"{op}: {name} has shape {tuple(shape)}, expected one that broadcasts to {tuple(target)}"
+        )
 
 
 def check_same(op: str, what: str, name: str, actual: object, other_name: str, expected: object) -> None:

@@ -27,6 +27,14 @@ def apply(
     return _clear_padding(result, layout) if layout._has_padding else result
 
 
+def promote(op: str, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Two tensors with dimensions, in the dtype of PyTorch's result for `op`."""
+    dtype = torch.promote_types(x.dtype, y.dtype)
+    if op == "div" and not (dtype.is_floating_point or dtype.is_complex):
+        dtype = torch.get_default_dtype()
+    return x.to(dtype), y.to(dtype)
+
+
 def _clear_padding(values: Tensor, layout: Layout) -> Tensor:
     """Clears it in the gradient too, where even zeros may have turned into 0 / 0."""
     return copy(values, layout, False, layout)

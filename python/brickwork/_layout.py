@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+import brickwork
 from brickwork import _C
 from brickwork._checks import (
     FORMAT_VERSION,
     Shape,
+    as_axis,
     as_integer,
     as_real,
     as_shape,
+    as_sizes,
     check_format,
     check_same,
     check_type,
@@ -24,13 +27,16 @@ from brickwork._checks import (
 from brickwork._index import DeviceLike, build_index, index_device
 from brickwork._picture import draw
 
+if TYPE_CHECKING:
+    from brickwork._block_tensor import BlockTensor
+
 LayoutParts = tuple[Tensor, Tensor, Shape, int, Shape, bool]
 
 
 class Layout:
     """Which blocks of a batch of matrices exist. Immutable; holds its index on one device.
 
-    Building a layout waits for the device once. Using one never does.
+    Building a layout waits for the device once, unless the builder says otherwise. Using one never does.
 
     Args:
         grid: bool `[*batch, block_rows, block_cols]`; True marks a stored block. It is not kept.
@@ -43,9 +49,7 @@ class Layout:
     def __init__(self, grid: Tensor, block_size: int, shape: Sequence[int] | None = None) -> None:
         check_type("Layout", "grid", grid, Tensor)
         block_size = as_integer("Layout", "block_size", block_size)
-        matrix = None if shape is None else as_shape("Layout", "shape", shape)
-        if matrix is not None and matrix[:-2] == grid.shape[:-2]:
-            matrix = matrix[-2:]
+        matrix = _matrix_shape("Layout", shape, grid)
         self._assign(build_index(_C.layout_from_grid, grid, block_size, matrix))
 
     def _assign(self, parts: LayoutParts) -> None:
@@ -62,6 +66,11 @@ class Layout:
         layout._assign(parts)
         return layout
 
+    @staticmethod
+    def _from_grids(grids: Sequence[Tensor], block_size: int) -> list[Layout]:
+        """From grids of 0 and 1 in any real dtype, on one device. A few small ones cost one wait in all."""
+        return list(map(Layout._from_parts, build_index(_C.layouts_from_grids, tuple(grids), block_size)))
+
     def _view(self, shape: Shape, source_batch: Shape, swapped: bool) -> Layout:
         return Layout._from_parts(
             (self._masks, self._entries, shape, self._block_size, source_batch, swapped)
@@ -74,6 +83,63 @@ class Layout:
         check_type(op, "x", x, Tensor)
         return Layout._from_parts(
             build_index(_C.layout_from_dense, x, as_integer(op, "block_size", block_size))
+        )
+
+    @staticmethod
+    def from_values(s: BlockTensor, block_size: int | None = None) -> Layout:
+        """The blocks of `s` that hold anything but zero, by default at its own block size. NaN counts."""
+        op = "Layout.from_values"
+        check_type(op, "s", s, brickwork.BlockTensor)
+        stored, layout, transposed = s._parts
+        size = layout._block_size if block_size is None else as_integer(op, "block_size", block_size)
+        found = Layout._from_parts(build_index(_C.layout_from_values, stored, layout, size))
+        return found.mT if transposed else found
+
+    @staticmethod
+    def from_indices(index: BlockTensor, dim: int, shape: Sequence[int]) -> Layout:
+        """The blocks of a tensor of `shape` that `scatter` writes to, at the block size of `index`.
+
+        Raises IndexError for an index out of range.
+        """
+        op = "Layout.from_indices"
+        check_type(op, "index", index, brickwork.BlockTensor)
+        axis, sizes = as_axis(op, dim, index.shape), as_shape(op, "shape", shape)
+        return Layout._from_parts(
+            build_index(_C.layout_from_indices, index.values.resolve_neg(), index.layout, axis, sizes)
+        )
+
+    @staticmethod
+    def topk(block_scores: Tensor, k: int, block_size: int, shape: Sequence[int] | None = None) -> Layout:
+        """The `k` blocks of each block row with the highest scores. Never waits.
+
+        `block_scores` is float `[*batch, block_rows, block_cols]`. NaN is highest, and ties go to the left.
+        `shape` is as in the constructor.
+        """
+        op = "Layout.topk"
+        check_type(op, "block_scores", block_scores, Tensor)
+        k, block_size = as_integer(op, "k", k), as_integer(op, "block_size", block_size)
+        matrix = _matrix_shape(op, shape, block_scores)
+        return Layout._from_parts(
+            build_index(_C.layout_topk, block_scores.resolve_neg(), k, block_size, matrix)
+        )
+
+    @staticmethod
+    def from_groups(group_sizes: Tensor, width: int, block_size: int, capacity: int | None = None) -> Layout:
+        """Block-diagonal, for mixtures of experts.
+
+        Args:
+            group_sizes: int32 or int64 `[groups]`. Each group has that many rows, rounded up to whole blocks.
+            width: group `g` has this many columns, from `g * width`.
+            block_size: as in the constructor.
+            capacity: the exact number of rows, which saves the wait. Spare rows join the last group, groups
+                are cut off at the end, and negative sizes count as 0.
+        """
+        op = "Layout.from_groups"
+        check_type(op, "group_sizes", group_sizes, Tensor)
+        width, block_size = as_integer(op, "width", width), as_integer(op, "block_size", block_size)
+        rows = None if capacity is None else as_integer(op, "capacity", capacity)
+        return Layout._from_parts(
+            build_index(_C.layout_from_groups, group_sizes.resolve_neg(), width, block_size, rows)
         )
 
     @staticmethod
@@ -181,8 +247,7 @@ class Layout:
 
         The index is shared, unless an axis grows between two that the layout already fills.
         """
-        given = batch[0] if len(batch) == 1 and isinstance(batch[0], Sequence) else batch
-        sizes = list(as_shape("Layout.expand", "batch", given))
+        sizes = list(as_sizes("Layout.expand", "batch", batch))
         for axis in range(-min(len(sizes), len(self._shape) - 2), 0):
             if sizes[axis] == -1:
                 sizes[axis] = self._shape[axis - 2]
@@ -263,6 +328,14 @@ class Layout:
         layout = Layout(state["grid"], state["block_size"], shape[-2:])._expand(shape[:-2])
         check_same("Layout", "block count", "the saved grid", layout.nnz, "the saved layout", state["nnz"])
         self.__dict__.update(layout.__dict__)
+
+
+def _matrix_shape(op: str, shape: Sequence[int] | None, grid: Tensor) -> Shape | None:
+    """`shape` without the batch of `grid`, which may precede it."""
+    if shape is None:
+        return None
+    sizes = as_shape(op, "shape", shape)
+    return sizes[-2:] if sizes[:-2] == grid.shape[:-2] else sizes
 
 
 def _expands_in_place(source: Shape, current: Shape, batch: Shape) -> bool:

@@ -57,6 +57,7 @@ struct AttributeNames {
   nb::handle layout = intern("_layout");
   nb::handle partial = intern("_partial");
   nb::handle bits = intern("_bits");
+  nb::handle resize = intern("resize_");
 };
 
 const AttributeNames& names() {
@@ -169,7 +170,7 @@ Device Reader::device(nb::handle device) const {
 nb::tuple parts_of(const Layout& layout) {
   const LayoutView& view = layout.view();
   const nb::object entries = tensor_of(layout.entries());
-  entries.attr("resize_")(view.source_nnz, entries_bytes({.source_nnz = 1}));
+  entries.attr(names().resize)(view.source_nnz, entries_bytes({.source_nnz = 1}));
   return nb::make_tuple(tensor_of(layout.masks()), entries, tuple_of(view.shape), view.block_size,
                         tuple_of(view.source_batch), view.swapped);
 }

@@ -2,11 +2,20 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
 
 #include "brickwork/brickwork.h"
+#include "core/fail.h"
 #include "python/torch_bridge.h"
 
 namespace brickwork::python {
+
+/// An enumerator, and the string that stands for it in Python.
+template <class Enum>
+struct Choice {
+  std::string_view text;
+  Enum value;
+};
 
 /// Reads the arguments of one call. A view lives as long as the object that it came from.
 class Reader {
@@ -27,6 +36,14 @@ class Reader {
   Dims dims(nb::handle tuple) const;
   /// From a torch.device, which has an index unless it is the CPU.
   Device device(nb::handle device) const;
+
+  template <class Enum, std::size_t kCount>
+  Enum choice(const char* name, const char* text, const Choice<Enum> (&choices)[kCount]) const {
+    for (const Choice<Enum>& known : choices) {
+      if (known.text == text) return known.value;
+    }
+    fail(op_, name, " is '", text, "', expected one such as '", choices[0].text, "'");
+  }
 
  private:
   struct Bytes {

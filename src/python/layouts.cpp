@@ -1,4 +1,8 @@
 // Building, combining and reading layouts.
+#include <nanobind/stl/optional.h>
+
+#include <vector>
+
 #include "python/bindings.h"
 
 namespace brickwork::python {
@@ -15,6 +19,52 @@ nb::tuple from_grid(nb::handle grid, int block_size, nb::handle matrix_shape) {
 nb::tuple from_dense(nb::handle x, int block_size) {
   const TensorView view = Reader("Layout.from_dense").tensor("x", x);
   return build_on(view.device, [&](const Context& on) { return Layout::from_dense(view, block_size, on); });
+}
+
+nb::list from_grids(const nb::tuple& grids, int block_size) {
+  const Reader read("Layout");
+  std::vector<TensorView> views;
+  views.reserve(grids.size());
+  for (const nb::handle grid : grids) views.push_back(read.tensor("grid", grid));
+  const Device device = views.empty() ? Device::cpu() : views.front().device;
+  const std::vector<Layout> layouts =
+      run_on(device, [&](const Context& on) { return Layout::from_grids(views, block_size, on); });
+  nb::list parts;
+  for (const Layout& layout : layouts) parts.append(parts_of(layout));
+  return parts;
+}
+
+nb::tuple from_values(nb::handle values, nb::handle layout, int block_size) {
+  const Reader read("Layout.from_values");
+  const TensorView view = read.tensor("values", values);
+  const LayoutView blocks = read.layout(layout);
+  return build_on(view.device,
+                  [&](const Context& on) { return Layout::from_values(view, blocks, block_size, on); });
+}
+
+nb::tuple from_indices(nb::handle index, nb::handle layout, int axis, nb::handle shape) {
+  const Reader read("Layout.from_indices");
+  const TensorView view = read.tensor("index", index);
+  const LayoutView blocks = read.layout(layout);
+  const Dims sizes = read.dims(shape);
+  return build_on(view.device,
+                  [&](const Context& on) { return Layout::from_indices(view, blocks, axis, sizes, on); });
+}
+
+nb::tuple topk(nb::handle scores, std::int64_t k, int block_size, nb::handle matrix_shape) {
+  const Reader read("Layout.topk");
+  const TensorView view = read.tensor("block_scores", scores);
+  const auto matrix = matrix_shape.is_none() ? std::nullopt : std::optional(read.dims(matrix_shape));
+  return build_on(view.device,
+                  [&](const Context& on) { return Layout::topk(view, k, block_size, matrix, on); });
+}
+
+nb::tuple from_groups(nb::handle sizes, std::int64_t width, int block_size,
+                      std::optional<std::int64_t> capacity) {
+  const TensorView view = Reader("Layout.from_groups").tensor("group_sizes", sizes);
+  return build_on(view.device, [&](const Context& on) {
+    return Layout::from_groups(view, width, block_size, capacity, on);
+  });
 }
 
 nb::tuple full(nb::handle shape, int block_size, nb::handle device) {
@@ -69,6 +119,11 @@ void fill_grid(nb::handle out, nb::handle layout) {
 void bind_layouts(nb::module_& module) {
   module.def("layout_from_grid", &from_grid, nb::arg(), nb::arg(), nb::arg().none());
   module.def("layout_from_dense", &from_dense);
+  module.def("layouts_from_grids", &from_grids);
+  module.def("layout_from_values", &from_values);
+  module.def("layout_from_indices", &from_indices);
+  module.def("layout_topk", &topk, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("layout_from_groups", &from_groups, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("layout_full", &full);
   module.def("layout_random", &random);
   module.def("layout_expand", &expand);

@@ -14,6 +14,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     std::rethrow_exception(thrown);
   } catch (const ArgumentError& error) {
     PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const IndexError& error) {
+    PyErr_SetString(PyExc_IndexError, error.what());
   }
 }
 
@@ -38,4 +40,6 @@ NB_MODULE(_C, module) {
   python::bind_layouts(module);
   python::bind_patterns(module);
   python::bind_operations(module);
+  python::bind_rearrangements(module);
+  python::bind_indexed_access(module);
 }

@@ -4,6 +4,12 @@
 namespace brickwork::python {
 namespace {
 
+constexpr Choice<Reduction> kReductions[] = {{"sum", Reduction::kSum}, {"amax", Reduction::kMax}};
+constexpr Choice<Arithmetic> kArithmetics[] = {{"add", Arithmetic::kAdd},
+                                               {"sub", Arithmetic::kSubtract},
+                                               {"mul", Arithmetic::kMultiply},
+                                               {"div", Arithmetic::kDivide}};
+
 bool are_plain(const nb::tuple& tensors) {
   for (const nb::handle tensor : tensors) {
     if (!tensor.is_none() && !is_plain(tensor)) return false;
@@ -53,6 +59,28 @@ void call_softmax_backward(nb::handle out, nb::handle grad, nb::handle result, n
          [&](const Context& on) { softmax_backward(incoming, weights, blocks, outgoing, scale, on); });
 }
 
+void call_reduce(nb::handle out, nb::handle values, nb::handle layout, const char* name, int axis) {
+  const Reader read(name);
+  const Reduction reduction = read.choice("reduction", name, kReductions);
+  const BlockView x = read.operand("values", values, layout);
+  const TensorView lines = read.tensor("out", out);
+  run_on(x.values.device, [&](const Context& on) { reduce(reduction, x, axis, lines, on); });
+}
+
+/// A sparse operand is in `layout`.
+void call_combine(nb::handle out, nb::handle x, bool x_sparse, nb::handle y, bool y_sparse, nb::handle layout,
+                  const char* name) {
+  const Reader read(name);
+  const Arithmetic arithmetic = read.choice("arithmetic", name, kArithmetics);
+  const LayoutView blocks = read.layout(layout);
+  BlockView left = read.tensor("x", x);
+  BlockView right = read.tensor("y", y);
+  if (x_sparse) left.layout = blocks;
+  if (y_sparse) right.layout = blocks;
+  const TensorView result = read.tensor("out", out);
+  run_on(result.device, [&](const Context& on) { combine(arithmetic, left, right, result, blocks, on); });
+}
+
 }  // namespace
 
 void bind_operations(nb::module_& module) {
@@ -63,6 +91,8 @@ void bind_operations(nb::module_& module) {
   module.def("matmul", &call_matmul, given, given, optional, given, given, optional, given, optional, given);
   module.def("softmax", &call_softmax, given, given, given, given, optional);
   module.def("softmax_backward", &call_softmax_backward);
+  module.def("reduce", &call_reduce);
+  module.def("combine", &call_combine);
 }
 
 }  // namespace brickwork::python

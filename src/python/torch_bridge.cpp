@@ -1,5 +1,7 @@
 #include "python/torch_bridge.h"
 
+#include <vector>
+
 #include "core/fail.h"
 
 namespace brickwork::python {
@@ -15,6 +17,9 @@ struct Torch {
   nb::handle device_type;
   nb::handle empty;
   nb::handle uint8;
+  nb::handle empty_keywords;
+  /// The torch.device of the CPU, then of each GPU; null until used.
+  std::vector<nb::handle> devices;
 };
 
 Torch torch;
@@ -29,14 +34,31 @@ struct TensorOwner {
   }
 };
 
+nb::handle device_object(Device device) {
+  const std::size_t slot = device.is_cuda() ? device.index + 1 : 0;
+  if (slot >= torch.devices.size()) torch.devices.resize(slot + 1);
+  if (!torch.devices[slot].is_valid()) {
+    nb::object made = device.is_cuda() ? torch.device_type("cuda", device.index) : torch.device_type("cpu");
+    torch.devices[slot] = made.release();
+  }
+  return torch.devices[slot];
+}
+
+/// Making the device and the keywords anew would cost as much as the allocation.
+nb::object empty_bytes(std::size_t bytes, Device device) {
+  const nb::int_ size(bytes);
+  PyObject* const arguments[] = {size.ptr(), torch.uint8.ptr(), device_object(device).ptr()};
+  PyObject* const tensor = PyObject_Vectorcall(torch.empty.ptr(), arguments, 1, torch.empty_keywords.ptr());
+  if (tensor == nullptr) throw nb::python_error();
+  return nb::steal(tensor);
+}
+
 class TorchAllocator final : public Allocator {
  public:
   /// PyTorch allocates on its current stream, which is the one in every context made here.
   Buffer allocate(std::size_t bytes, Device device, void* /*stream*/) override {
     const nb::gil_scoped_acquire gil;
-    const nb::object place =
-        device.is_cuda() ? torch.device_type("cuda", device.index) : torch.device_type("cpu");
-    const nb::object tensor = torch.empty(bytes, nb::arg("dtype") = torch.uint8, nb::arg("device") = place);
+    const nb::object tensor = empty_bytes(bytes, device);
     const auto memory = tensor.type().is(torch.tensor_type) ? describe(tensor) : std::nullopt;
     if (!memory || (memory->data == nullptr && bytes != 0)) {
       fail<Error>("allocate", "torch.empty gave a tensor without memory; build layouts and patterns outside ",
@@ -71,6 +93,9 @@ void import_torch() {
   torch.device_type = keep("device");
   torch.empty = keep("empty");
   torch.uint8 = keep("uint8");
+  torch.empty_keywords = nb::make_tuple(nb::handle(PyUnicode_InternFromString("dtype")),
+                                        nb::handle(PyUnicode_InternFromString("device")))
+                             .release();
   torch.exchange = find_exchange_table(torch.tensor_type);
 }
 
