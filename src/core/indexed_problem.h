@@ -18,6 +18,12 @@ struct Coordinates {
   int64_t batch;
   int64_t row;
   int64_t col;
+
+  /// The same with `value` along `axis`. Along a batch axis, `batch` must be at 0.
+  BW_HOST_DEVICE Coordinates with(IndexedAxis axis, int64_t value, int64_t batch_step) const {
+    if (axis == IndexedAxis::kBatch) return {batch + value * batch_step, row, col};
+    return axis == IndexedAxis::kRows ? Coordinates{batch, value, col} : Coordinates{batch, row, value};
+  }
 };
 
 /// All three sets of values are sparse, contiguous, not transposed, and on a GPU aligned to 16 bytes. `index`
@@ -58,9 +64,7 @@ struct IndexedProblem {
 
   /// Where an accepted index points. `own.batch` has been through `table_batch`.
   BW_HOST_DEVICE Coordinates target(const Coordinates& own, int64_t value) const {
-    if (axis == IndexedAxis::kBatch) return {own.batch + value * batch_step, own.row, own.col};
-    return axis == IndexedAxis::kRows ? Coordinates{own.batch, value, own.col}
-                                      : Coordinates{own.batch, own.row, value};
+    return own.with(axis, value, batch_step);
   }
 
   /// The offset in the table's values, or kAbsent. `matrix` is that of `at.batch`.

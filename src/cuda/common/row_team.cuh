@@ -79,6 +79,22 @@ class RowWalk {
     return static_cast<int>(vector) & ((1 << teams_.row_shift) - 1);
   }
 
+  /// How many of a vector's kSize elements are not padding.
+  template <int kSize>
+  __device__ int count_inside(uint32_t vector) const {
+    if (row() >= x_.rows) return 0;
+    const int64_t col = (int64_t{block_col(vector)} << x_.block_shift) + vector_in_row(vector) * kSize;
+    return static_cast<int>(clamped<int64_t>(x_.cols - col, 0, kSize));
+  }
+
+  __device__ int64_t row() const { return (int64_t{block_row} << x_.block_shift) + row_in_block; }
+
+  /// True for one lane of each row.
+  __device__ bool leads() const {
+    return (global_thread() >> lowest_bit(step)) < teams_.count && first < (1U << teams_.piece_shift) &&
+           vector_in_row(first) == 0;
+  }
+
   /// Combines `value` over the lanes of one row. Every thread of the block must call this, with an
   /// `exchange` in shared memory that no earlier call has used.
   template <class A, class Combine>

@@ -45,11 +45,7 @@ struct Row : RowWalk {
 
   /// The elements of a vector that are not padding.
   __device__ uint32_t inside(uint32_t vector) const {
-    if (!kMasked) return low_bits(kSize);
-    const int shift = p.x.block_shift;
-    if ((int64_t{block_row} << shift) + row_in_block >= p.x.rows) return 0;
-    const int64_t col = (int64_t{block_col(vector)} << shift) + vector_in_row(vector) * kSize;
-    return low_bits(lesser<int64_t>(kSize, p.x.cols - col));
+    return low_bits(kMasked ? count_inside<kSize>(vector) : kSize);
   }
 
   __device__ uint32_t dropped(uint32_t vector) const {
@@ -88,10 +84,7 @@ struct Row : RowWalk {
   }
 
   __device__ void store(uint32_t vector, const Numbers& numbers) const {
-    Vector<Vector<T, 2>> pairs;
-#pragma unroll
-    for (int i = 0; i < kSize; i += 2) pairs.at[i / 2] = round_pair<T>(numbers[i], numbers[i + 1]);
-    at(static_cast<uint4*>(p.out), vector) = bits_as<uint4>(pairs);
+    at(static_cast<uint4*>(p.out), vector) = round_vector<T>(numbers);
   }
 
   /// Calls `body(slot, vector)` for the vectors that are held in registers.

@@ -54,11 +54,13 @@ TileOrder order_tiles(const Operand& out, const ProductPlan& plan) {
   const bool strips = plan.schedule == Schedule::kStrips;
   const int64_t rows = ceil_div(round_up(out.rows, out.block_size()), strips ? kStripWide : kPanelWide);
   const int64_t cols = ceil_div(round_up(out.cols, out.block_size()), strips ? kStripNarrow : plan.narrow);
-  return {static_cast<uint32_t>(rows), static_cast<uint32_t>(cols), static_cast<uint32_t>(lesser<int64_t>(plan.group, rows))};
+  return {static_cast<uint32_t>(rows), static_cast<uint32_t>(cols),
+          static_cast<uint32_t>(lesser<int64_t>(plan.group, rows))};
 }
 
 int64_t count_slots(const Operand& out) {
-  return out.index.source_batches * out.index.cols.lines + (out.index.source_nnz << out.block_shift) / kPanelWide;
+  return out.index.source_batches * out.index.cols.lines +
+         (out.index.source_nnz << out.block_shift) / kPanelWide;
 }
 
 }  // namespace

@@ -17,8 +17,8 @@ bool fits_coordinates(const Operand& operand) {
 double density(const Operand& operand) {
   if (!operand.sparse) return 1;
   const LayoutIndex& index = operand.index;
-  return static_cast<double>(index.source_nnz) / static_cast<double>(index.source_batches) / index.rows.lines /
-         index.cols.lines;
+  return static_cast<double>(index.source_nnz) / static_cast<double>(index.source_batches) /
+         index.rows.lines / index.cols.lines;
 }
 
 bool wide_side_is_b(const ProductProblem& p) {
@@ -54,7 +54,8 @@ void choose_tiles(ProductPlan& plan, const ProductProblem& p, int multiprocessor
   if (p.out.sparse && density(p.out) < covering_density(p)) {
     plan.schedule = Schedule::kGathered;
   } else if (!p.b.sparse) {
-    plan.narrow = static_cast<int>(std::bit_ceil(static_cast<uint32_t>(clamped<int64_t>(p.out.cols, kSlice, kMaxNarrow))));
+    plan.narrow = static_cast<int>(
+        std::bit_ceil(static_cast<uint32_t>(clamped<int64_t>(p.out.cols, kSlice, kMaxNarrow))));
     while (plan.narrow > 2 * kSlice && 2 * count_tiles(p, plan) <= multiprocessors) plan.narrow /= 2;
   } else if (!p.a.sparse && plan.narrow < kMaxNarrow && density(p.b) >= strip_density(p)) {
     plan.schedule = Schedule::kStrips;
@@ -66,7 +67,9 @@ void choose_tiles(ProductPlan& plan, const ProductProblem& p, int multiprocessor
 int blocks_per_multiprocessor(const ProductPlan& plan, const ProductProblem& p) {
   if (plan.schedule == Schedule::kStrips || plan.narrow == kMaxNarrow) return 1;
   if (plan.narrow == kUnit) return 2;
-  return plan.narrow == kSlice || p.b.sparse || (plan.schedule == Schedule::kGathered && p.a.col_stride != 1) ? 3 : 2;
+  return plan.narrow == kSlice || p.b.sparse || (plan.schedule == Schedule::kGathered && p.a.col_stride != 1)
+             ? 3
+             : 2;
 }
 
 }  // namespace
@@ -74,7 +77,8 @@ int blocks_per_multiprocessor(const ProductPlan& plan, const ProductProblem& p) 
 std::optional<ProductPlan> plan_product(const ProductProblem& problem, const DeviceFacts& device) {
   if (element_size(problem.dtype) != kElementBytes) return {};
   if (problem.a.sparse && problem.b.sparse && (1 << problem.block_shift) < kUnit) return {};
-  if (!fits_coordinates(problem.a) || !fits_coordinates(problem.b) || !fits_coordinates(problem.out)) return {};
+  if (!fits_coordinates(problem.a) || !fits_coordinates(problem.b) || !fits_coordinates(problem.out))
+    return {};
 
   ProductPlan plan{.transposed = wide_side_is_b(problem)};
   const ProductProblem p = plan.transposed ? problem.transposed() : problem;

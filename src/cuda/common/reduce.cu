@@ -1,0 +1,133 @@
+// Sums and maxima along the rows of a sparse operand, which run along memory or across it.
+#include "cuda/backend.h"
+#include "cuda/common/row_team.cuh"
+
+namespace brickwork::cuda {
+namespace {
+
+constexpr int kVectorsPerLane = 16;
+/// Loads that a lane has in flight.
+constexpr int kBatch = 4;
+
+template <class A, Reduction kReduction>
+struct Reducer {
+  __device__ static A neutral() { return kReduction == Reduction::kSum ? A{0} : A{-INFINITY}; }
+  __device__ A operator()(A x, A y) const { return kReduction == Reduction::kSum ? x + y : maximum(x, y); }
+};
+
+template <class T, Reduction kReduction>
+__global__ void __launch_bounds__(kRowThreads)
+    reduce_along_kernel(const __grid_constant__ ReduceProblem p, const __grid_constant__ RowTeams teams) {
+  using A = Accumulator<T>;
+  constexpr int kSize = Vector<T>::kSize;
+  __shared__ A exchange[kRowThreads / kWarpSize][kLineVectors];
+  const Reducer<A, kReduction> reducer;
+  const RowWalk row(p.x, teams);
+  const auto* values = static_cast<const Vector<T>*>(p.x.data);
+  // Only a row's last block can have padding that matters.
+  const uint32_t piece = 1U << teams.piece_shift;
+  const uint32_t whole_end =
+      (p.x.cols & (p.x.block_size() - 1)) == 0 ? row.end : greater(row.end, piece) - piece;
+
+  A total = reducer.neutral();
+  uint32_t vector = row.first;
+  for (; vector + (kBatch - 1) * row.step < whole_end; vector += kBatch * row.step) {
+    Vector<T> loaded[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) loaded[i] = row.at(values, vector + i * row.step);
+#pragma unroll
+    for (int i = 0; i < kBatch * kSize; ++i)
+      total = reducer(total, static_cast<A>(loaded[i / kSize].at[i % kSize]));
+  }
+  for (; vector < row.end; vector += row.step) {
+    const Vector<T> loaded = row.at(values, vector);
+    const int inside = vector < whole_end ? kSize : row.count_inside<kSize>(vector);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) total = i < inside ? reducer(total, static_cast<A>(loaded.at[i])) : total;
+  }
+  total = row.reduce(total, exchange, reducer);
+  if (row.leads() && row.row() < p.x.rows)
+    static_cast<T*>(p.out)[row.batch * p.x.rows + row.row()] = static_cast<T>(total);
+}
+
+/// A thread block takes up to 128 bytes of neighbouring rows; a thread, one vector of them in every so many
+/// columns.
+template <class T, Reduction kReduction>
+__global__ void __launch_bounds__(kRowThreads)
+    reduce_across_kernel(const __grid_constant__ ReduceProblem p, int vectors) {
+  using A = Accumulator<T>;
+  constexpr int kSize = Vector<T>::kSize;
+  __shared__ A exchange[kRowThreads / kWarpSize][kLineVectors * kSize];
+  const Reducer<A, kReduction> reducer;
+  const Operand& x = p.x;
+  const int shift = x.block_shift;
+  const int64_t flat_row = int64_t{blockIdx.x} * vectors * kSize;
+  const int64_t batch = (flat_row >> shift) / x.index.rows.lines;
+  const int64_t first_row = flat_row - (batch * x.index.rows.lines << shift);
+  const Matrix matrix = x.matrix(batch);
+  const int32_t* offsets = x.index.rows.offsets + matrix.first_row_line + (first_row >> shift);
+  const int32_t first_entry = offsets[0];
+  const int32_t blocks = offsets[1] - first_entry;
+  int64_t columns = int64_t{blocks} << shift;
+  if (blocks > 0)
+    columns -= greater<int64_t>((int64_t{x.index.rows.cell_of[offsets[1] - 1] + 1} << shift) - x.cols, 0);
+  const int own_row = static_cast<int>(threadIdx.x & (vectors - 1)) * kSize;
+  const int step = kRowThreads >> lowest_bit(vectors);
+
+  Vector<A, kSize> totals = Vector<A, kSize>::all(reducer.neutral());
+  const auto load = [&](int64_t col) {
+    const int64_t position = x.position_of(matrix, first_entry + static_cast<int32_t>(col >> shift));
+    return *reinterpret_cast<const Vector<T>*>(static_cast<const T*>(x.data) +
+                                               x.offset_in_block(position, first_row + own_row, col));
+  };
+  const auto add = [&](const Vector<T>& loaded) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) totals.at[i] = reducer(totals.at[i], static_cast<A>(loaded.at[i]));
+  };
+  int64_t col = threadIdx.x >> lowest_bit(vectors);
+  for (; col + (kBatch - 1) * step < columns; col += kBatch * step) {
+    Vector<T> loaded[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) loaded[i] = load(col + i * step);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) add(loaded[i]);
+  }
+  for (; col < columns; col += step) add(load(col));
+
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    for (int distance = vectors; distance < kWarpSize; distance *= 2) {
+      totals.at[i] = reducer(totals.at[i], __shfl_xor_sync(kAllLanes, totals.at[i], distance));
+    }
+    if (lane_id() < vectors) exchange[threadIdx.x / kWarpSize][own_row + i] = totals.at[i];
+  }
+  __syncthreads();
+  if (threadIdx.x >= vectors * kSize || first_row + threadIdx.x >= x.rows) return;
+  A total = reducer.neutral();
+  for (const auto& of_warp : exchange) total = reducer(total, of_warp[threadIdx.x]);
+  static_cast<T*>(p.out)[batch * x.rows + first_row + threadIdx.x] = static_cast<T>(total);
+}
+
+template <class T, Reduction kReduction>
+void launch_reduce(const Queue& queue, const ReduceProblem& p) {
+  if (!p.x.stored_by_col) {
+    const RowTeams teams(queue.op, p.x, p.batches, sizeof(T), kVectorsPerLane);
+    launch<reduce_along_kernel<T, kReduction>>(queue, teams.thread_blocks(), kRowThreads, 0, p, teams);
+    return;
+  }
+  const int vectors_per_block = p.x.block_size() / Vector<T>::kSize;
+  const int vectors = lesser(vectors_per_block, kLineVectors);
+  const int64_t thread_blocks = p.batches * p.x.index.rows.lines * (vectors_per_block / vectors);
+  launch<reduce_across_kernel<T, kReduction>>(queue, thread_blocks, kRowThreads, 0, p, vectors);
+}
+
+}  // namespace
+
+void reduce(const Queue& queue, const ReduceProblem& problem) {
+  with_float_type(problem.dtype, [&]<class T>() {
+    if (problem.reduction == Reduction::kSum) return launch_reduce<T, Reduction::kSum>(queue, problem);
+    launch_reduce<T, Reduction::kMax>(queue, problem);
+  });
+}
+
+}  // namespace brickwork::cuda
