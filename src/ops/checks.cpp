@@ -49,7 +49,9 @@ void Checks::output(const char* name, const BlockView& view) const {
 
 void Checks::plain_output(const char* name, const TensorView& view, DType expected_dtype, const Dims& shape,
                           Device device) const {
-  output(name, view);
+  // A vector is checked as one row.
+  const bool is_vector = view.shape.rank() == 1 && view.strides.rank() == 1;
+  output(name, is_vector ? TensorView::contiguous(view.data, view.dtype, {1, view.shape[0]}) : view);
   dtype(name, view.dtype, expected_dtype);
   same("shape", name, view.shape, "the input", shape);
   same("device", name, view.device, "the input", device);
