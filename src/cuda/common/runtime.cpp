@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <atomic>
 #include <vector>
 
 #include "core/fail.h"
@@ -16,17 +17,8 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
-struct ContextFunctions {
-  decltype(&cuCtxGetCurrent) get;
-  decltype(&cuCtxSetCurrent) set;
-};
-
-const ContextFunctions& context_functions(const char* op) {
-  static const ContextFunctions functions{
-      reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function(op, "cuCtxGetCurrent")),
-      reinterpret_cast<decltype(&cuCtxSetCurrent)>(driver_function(op, "cuCtxSetCurrent"))};
-  return functions;
-}
+/// Set by the first `enter_device`, which any `leave_device` follows.
+std::atomic<decltype(&cuCtxSetCurrent)> set_context;
 
 }  // namespace
 
@@ -79,14 +71,18 @@ CudaTier best_available_tier(const char* op, int device) {
 // Contexts are saved, not device numbers: restoring device 0 on a thread that never used it would create a
 // context there. The device is set even if it is current, as a new thread has no context until then.
 void* enter_device(const char* op, int device) {
+  static const auto get_context = [op] {
+    set_context = reinterpret_cast<decltype(&cuCtxSetCurrent)>(driver_function(op, "cuCtxSetCurrent"));
+    return reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function(op, "cuCtxGetCurrent"));
+  }();
   CUcontext previous = nullptr;
-  context_functions(op).get(&previous);
+  get_context(&previous);
   check(op, cudaSetDevice(device));
   return previous;
 }
 
 void leave_device(void* previous) noexcept {
-  if (previous != nullptr) context_functions("").set(static_cast<CUcontext>(previous));
+  if (previous != nullptr) set_context.load()(static_cast<CUcontext>(previous));
 }
 
 Buffer allocate(std::size_t bytes, int /*device*/, void* stream) {

@@ -1,0 +1,55 @@
+// Products large enough, through their batch, to reach every way in which a GPU tiles them: the choice
+// depends on the densities and on whether the tiles fill the device.
+#include "support/matmul_case.h"
+
+namespace brickwork::test {
+namespace {
+
+constexpr int kSparseA = 1;
+constexpr int kSparseB = 2;
+constexpr int kSparseOut = 4;
+
+class MatmulTiling : public MatmulTest {
+ protected:
+  MatmulCase batch_of(int64_t matrices, int64_t rows, int64_t inner, int64_t cols) {
+    MatmulCase test{.rows = rows, .inner = inner, .cols = cols};
+    test.precision = {random.below(2) == 0 ? DType::kFloat16 : DType::kBFloat16};
+    test.a_batch = test.b_batch = test.out_batch = {matrices};
+    return test;
+  }
+};
+
+// Dense enough that one load of the dense operand serves many block rows.
+TEST_P(MatmulTiling, ManyBlockRowsPerTile) {
+  for (const int block : {16, 32, 64}) {
+    for (int transposed = 0; transposed < kArrangements; ++transposed) {
+      check(batch_of(30, 264, 72, 136).arrange(kSparseA, transposed, block, 0.5));
+    }
+    check(batch_of(110, 8, 1064, 40).arrange(kSparseB, 0, block, 0.5));
+    check(batch_of(30, 131, 77, 259).arrange(kSparseB | kSparseOut, kSparseB, block, 0.95));
+
+    MatmulCase summed = batch_of(110, 40, 72, 72);
+    summed.a_batch = summed.b_batch = {2, 110};
+    check(summed.arrange(kSparseA, 0, block, 0.5));
+  }
+}
+
+TEST_P(MatmulTiling, SparseOutputsOfEveryDensity) {
+  for (const int block : {16, 32, 64}) {
+    for (const double density : {0.04, 0.4, 0.95}) {
+      const int transposed = static_cast<int>(random.below(kArrangements));
+      check(batch_of(14, 523, 24, 141).arrange(kSparseOut, transposed, block, density));
+    }
+  }
+}
+
+TEST_P(MatmulTiling, DenseProductsOfEveryWidth) {
+  for (const int cols : {16, 24, 64, 136}) {
+    check(batch_of(40, 264, 24, cols).arrange(0, static_cast<int>(random.below(kArrangements)), 16, 1));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, MatmulTiling, testing::ValuesIn(all_tiers()), tier_name);
+
+}  // namespace
+}  // namespace brickwork::test
