@@ -3,12 +3,9 @@
 namespace brickwork::test {
 namespace {
 
-constexpr std::array kOneTypePerSize = {DType::kUInt8, DType::kBFloat16, DType::kFloat32, DType::kInt64,
-                                        DType::kComplex128};
-
 class Copy : public CopyTest {
  protected:
-  DType any_dtype() { return kOneTypePerSize[random.below(kOneTypePerSize.size())]; }
+  DType any_dtype() { return any_of(kOneTypePerSize, random); }
 
   /// Dense and sparse on each side, in every transposition.
   void sweep(CopyCase test, int block) {
@@ -83,13 +80,19 @@ TEST_P(Copy, BatchesBroadcastAndExpand) {
 }
 
 TEST_P(Copy, IrregularMemory) {
-  for (const Memory memory : {Memory::kPitched, Memory::kMisaligned, Memory::kStrided, Memory::kColumnMajor,
-                              Memory::kReversed, Memory::kRepeated, Memory::kOneElement}) {
+  for (const Memory memory : kIrregularMemories) {
     for (const DType dtype : kOneTypePerSize) {
       sweep({.shape = {2, 48, 37}, .dtype = dtype, .x = {.memory = memory}}, 32);
       if (memory < Memory::kRepeated)
         sweep({.shape = {2, 37, 48}, .dtype = dtype, .out = {.memory = memory}}, 32);
     }
+  }
+}
+
+TEST_P(Copy, BroadcastRowsAndColumnsAtEveryBlockSize) {
+  for (const Memory memory : {Memory::kOneRow, Memory::kOneColumn}) {
+    for (const int block : {16, 64, 128})
+      sweep({.shape = {128, 128}, .dtype = any_dtype(), .x = {.memory = memory}}, block);
   }
 }
 

@@ -1,28 +1,19 @@
 // Bad arguments raise an error that names the operation and the fault.
-#include <functional>
-
 #include "support/grid.h"
+#include "support/refusals.h"
 #include "support/tiers.h"
 
 namespace brickwork::test {
 namespace {
 
-testing::AssertionResult refuses(const std::function<void()>& call, std::string_view op,
-                                 std::string_view fault) {
-  try {
-    call();
-  } catch (const ArgumentError& error) {
-    const std::string_view message = error.what();
-    if (message.starts_with(op) && message.find(fault) != std::string_view::npos)
-      return testing::AssertionSuccess();
-    return testing::AssertionFailure() << "the message is: " << message;
-  }
-  return testing::AssertionFailure() << "nothing was thrown";
-}
-
 class Errors : public OnTier {
  protected:
   static Tensor dense(const Dims& shape, DType dtype = DType::kFloat32) { return {shape, dtype, device()}; }
+  static Tensor filled(const Dims& shape, std::int32_t value) {
+    const Tensor host(shape, DType::kInt32);
+    std::fill_n(host.data<std::int32_t>(), shape.product(), value);
+    return host.to(device());
+  }
   static Layout full(const Dims& shape, int block = 16) { return Layout::full(shape, block, device()); }
 
   Tensor square = dense({32, 32});
@@ -103,6 +94,114 @@ TEST_P(Errors, Copy) {
   EXPECT_TRUE(refuses([&] { copy(dense({32, 33}), {values, layout}); }, "copy", "matrix shape"));
   EXPECT_TRUE(refuses([&] { copy(dense({32, 32}, DType::kInt32), square); }, "copy", "dtype"));
   EXPECT_TRUE(refuses([&] { copy(dense({2, 32, 32}), square); }, "copy", "broadcasts"));
+}
+
+TEST_P(Errors, LayoutBuilders) {
+  const Tensor sizes = filled({2}, -3);
+  const auto from_grid = [](const TensorView& grid) { Layout::from_grids({&grid, 1}, 16); };
+  EXPECT_TRUE(refuses([&] { Layout::from_values(dense({3, 16, 16}), layout, 16); }, "Layout.from_values",
+                      "4 blocks"));
+  EXPECT_TRUE(
+      refuses([&] { Layout::from_values(values, layout, 24); }, "Layout.from_values", "block_size is 24"));
+  EXPECT_TRUE(
+      refuses([&] { from_grid(dense({2, 2}, DType::kComplex64)); }, "Layout.from_grids", "dtype complex64"));
+  EXPECT_TRUE(refuses([&] { from_grid(dense({4})); }, "Layout.from_grids", "at least 2"));
+  EXPECT_TRUE(refuses([&] { Layout::topk(square, -1, 16); }, "Layout.topk", "k is -1"));
+  EXPECT_TRUE(
+      refuses([&] { Layout::topk(dense({2, 2}, DType::kInt32), 1, 16); }, "Layout.topk", "dtype int32"));
+  EXPECT_TRUE(refuses([&] { Layout::topk(dense({2, 2}), 1, 16, Dims{33, 32}); }, "Layout.topk", "(33, 32)"));
+  EXPECT_TRUE(refuses([&] { Layout::from_groups(sizes, 16, 16); }, "Layout.from_groups", "holds -3"));
+  EXPECT_TRUE(refuses([&] { Layout::from_groups(sizes, 24, 16); }, "Layout.from_groups", "width is 24"));
+  EXPECT_TRUE(
+      refuses([&] { Layout::from_groups(sizes, 16, 16, 40); }, "Layout.from_groups", "capacity is 40"));
+  EXPECT_TRUE(
+      refuses([&] { Layout::from_groups(dense({2}), 16, 16); }, "Layout.from_groups", "dtype float32"));
+  EXPECT_TRUE(refuses([&] { Layout::from_groups(dense({0}, DType::kInt64), 16, 16); }, "Layout.from_groups",
+                      "at least one group"));
+}
+
+TEST_P(Errors, Reduce) {
+  const Tensor out = dense({32});
+  const auto fails = [](const BlockView& x, int axis, const TensorView& result, const char* fault) {
+    return refuses([&] { reduce(Reduction::kSum, x, axis, result); }, "sum: ", fault);
+  };
+  EXPECT_TRUE(fails(square, -1, out, "x is dense"));
+  EXPECT_TRUE(fails({values, layout}, 2, out, "the axis is 2"));
+  EXPECT_TRUE(fails({values, full({2, 16, 32})}, 0, out, "last two"));
+  EXPECT_TRUE(fails({values, layout}, -1, dense({31}), "shape"));
+  EXPECT_TRUE(fails({values, layout}, -1, dense({32}, DType::kFloat16), "dtype float16"));
+  EXPECT_TRUE(
+      fails({dense({4, 16, 16}, DType::kInt32), layout}, -1, dense({32}, DType::kInt32), "dtype int32"));
+  EXPECT_TRUE(
+      fails({values, layout}, -1, {square.view().data, DType::kFloat32, device(), {32}, {2}}, "contiguous"));
+  EXPECT_TRUE(refuses([&] { reduce(Reduction::kMax, square, -1, out); }, "amax: ", "x is dense"));
+}
+
+TEST_P(Errors, Combine) {
+  const auto on_dtype = [&](Arithmetic arithmetic, DType dtype) {
+    combine(arithmetic, dense({1, 1}, dtype), dense({1, 1}, dtype), dense({4, 16, 16}, dtype), layout);
+  };
+  const auto fails = [&](const BlockView& y, const char* fault) {
+    return refuses([&] { combine(Arithmetic::kAdd, square, y, values, layout); }, "add: ", fault);
+  };
+  EXPECT_TRUE(refuses([&] { on_dtype(Arithmetic::kDivide, DType::kInt32); }, "divide: ", "dtype int32"));
+  EXPECT_TRUE(refuses([&] { on_dtype(Arithmetic::kSubtract, DType::kBool); }, "subtract: ", "dtype bool"));
+  EXPECT_TRUE(fails(dense({32, 2}), "broadcasts"));
+  EXPECT_TRUE(fails(dense({2, 32, 32}), "broadcasts"));
+  EXPECT_TRUE(fails(dense({32, 32}, DType::kFloat64), "dtype float64"));
+  EXPECT_TRUE(fails({dense({2, 16, 16}), full({1, 32})}, "matrix shape"));
+  EXPECT_TRUE(refuses([&] { combine(Arithmetic::kMultiply, square, square, square, layout); },
+                      "multiply: ", "4 blocks"));
+}
+
+TEST_P(Errors, Rearrange) {
+  using How = Rearrangement;
+  const auto fails = [](const How& how, const Dims& shape, const char* op, const char* fault) {
+    return refuses([&] { rearrange(how, full(shape)); }, op, fault);
+  };
+  EXPECT_TRUE(fails(How::split(0), {32, 32}, "split: ", "parts is 0"));
+  EXPECT_TRUE(fails(How::split(3), {32, 32}, "split: ", "32 columns"));
+  EXPECT_TRUE(fails(How::split(2, -2), {30, 32}, "split: ", "30 rows"));
+  EXPECT_TRUE(fails(How::split(2, 0), {2, 32, 32}, "split: ", "last two"));
+  EXPECT_TRUE(fails(How::merge(2), {3, 32, 32}, "merge: ", "multiple of 2"));
+  EXPECT_TRUE(fails(How::merge(2), {2, 32, 30}, "merge: ", "30 columns"));
+  EXPECT_TRUE(fails(How::repeat({2, 2}), {2, 32, 32}, "repeat: ", "one for each axis"));
+  EXPECT_TRUE(fails(How::repeat({-1, 1}), {32, 32}, "repeat: ", "-1"));
+  EXPECT_TRUE(fails(How::repeat({2, 1}), {30, 32}, "repeat: ", "30 rows"));
+  EXPECT_TRUE(fails(How::repeat_interleave(2, -1), {2, 32, 32}, "repeat_interleave: ", "batch axis"));
+
+  const How same = How::repeat({1, 1});
+  const Tensor integers = dense({4, 16, 16}, DType::kInt32);
+  EXPECT_TRUE(refuses([&] { rearrange(How::split(2), values, layout, dense({4, 16, 16}), layout); },
+                      "split: ", "(2, 32, 16)"));
+  EXPECT_TRUE(refuses([&] { rearrange(same, values, layout, integers, layout); }, "repeat: ", "dtype int32"));
+  EXPECT_TRUE(refuses([&] { rearrange(same, values, layout, dense({1, 32, 32}), full({32, 32}, 32)); },
+                      "repeat: ", "block size"));
+  EXPECT_TRUE(refuses([&] { rearrange_backward(same, integers, layout, integers, layout); },
+                      "repeat: ", "dtype int32"));
+}
+
+TEST_P(Errors, Indexed) {
+  const Tensor out = dense({4, 16, 16});
+  const Tensor index = filled({4, 16, 16}, 32);
+  const Tensor complex = dense({4, 16, 16}, DType::kComplex64);
+  const auto fails = [&](int axis, const TensorView& by, const LayoutView& by_layout, const char* fault) {
+    return refuses([&] { gather(values, layout, axis, by, by_layout, out); }, "gather: ", fault);
+  };
+  EXPECT_TRUE(fails(2, index, layout, "the axis is 2"));
+  EXPECT_TRUE(fails(-1, values, layout, "expected int32 or int64"));
+  EXPECT_TRUE(fails(-1, index, full({1, 32, 32}), "rank"));
+  EXPECT_TRUE(fails(-1, index, full({64, 16}), "at most 32 in dimension 0"));
+  EXPECT_TRUE(fails(-1, index, full({32, 48}), "6 blocks"));
+  EXPECT_TRUE(
+      refuses([&] { gather(values, layout, -1, index, layout, complex); }, "gather: ", "dtype complex64"));
+  EXPECT_TRUE(refuses([&] { scatter(ScatterMode::kMax, complex, -1, index, layout, complex, layout); },
+                      "scatter: ", "dtype complex64"));
+  EXPECT_TRUE(refuses([&] { Layout::from_indices(index, layout, 0, {32, 16}); }, "Layout.from_indices",
+                      "at most 16"));
+  EXPECT_TRUE(refuses<IndexError>(
+      [&] { scatter(ScatterMode::kSum, values, -1, index, layout, out, layout); },
+      "scatter: ", "index holds 32, expected at least 0 and less than 32, the size of dimension 1"));
 }
 
 TEST_P(Errors, ABadTierLeavesTheForcedOneInUse) {

@@ -1,6 +1,10 @@
 // Sizes past the limits of a CUDA grid, and offsets past 32 bits.
+#include "support/combine_case.h"
 #include "support/copy_case.h"
+#include "support/indexed_case.h"
 #include "support/matmul_case.h"
+#include "support/rearrange_case.h"
+#include "support/reduce_case.h"
 #include "support/softmax_case.h"
 
 namespace brickwork::test {
@@ -15,6 +19,10 @@ constexpr double kDensity = 0.02;
 using MatmulLimits = MatmulTest;
 using SoftmaxLimits = SoftmaxTest;
 using CopyLimits = CopyTest;
+using ReduceLimits = ReduceTest;
+using CombineLimits = CombineTest;
+using RearrangeLimits = RearrangeTest;
+using IndexedLimits = IndexedTest;
 
 TEST_P(MatmulLimits, ManyMatrices) {
   for (const int sparse : {0, 1, 2, 3, 4}) {
@@ -58,6 +66,55 @@ TEST_P(CopyLimits, EveryAxis) {
   }
 }
 
+TEST_P(ReduceLimits, EveryAxis) {
+  // Both axes are reduced, so many block rows stand for many block columns too.
+  for (const Dims& shape : {Dims{kMany, 1, 2}, Dims{kLong, 1}})
+    check({.shape = shape, .dtype = DType::kBFloat16, .x = {.block = 16, .density = kDensity}});
+}
+
+TEST_P(CombineLimits, EveryAxisAndManyStoredBlocks) {
+  for (const Dims& shape : {Dims{kMany, 1, 2}, Dims{kLong, 1}, Dims{1, kLong}}) {
+    check({.shape = shape,
+           .dtype = DType::kUInt8,
+           .x = {{.block = 16, .density = kDensity}},
+           .out = {.block = 16, .density = shape.rank() == 3 ? 1 : kDensity}});
+  }
+}
+
+TEST_P(RearrangeLimits, EveryAxisAndManyStoredBlocks) {
+  const Storage one{.block = 16};
+  const Storage sparse{.block = 16, .density = kDensity};
+  check({.how = Rearrangement::split(kMany), .shape = {1, kMany * 16}, .dtype = DType::kUInt8, .x = sparse});
+  check({.how = Rearrangement::merge(kMany, -2),
+         .shape = {kMany, 16, 1},
+         .dtype = DType::kFloat16,
+         .x = sparse});
+  check({.how = Rearrangement::repeat({1, kMany}), .shape = {1, 16}, .x = one, .target = sparse});
+  check({.how = Rearrangement::repeat_interleave(kMany),
+         .shape = {1, 1, 2},
+         .dtype = DType::kBFloat16,
+         .x = one,
+         .target = {{.block = 16, .density = 1}},
+         .gradient = Draw::kOnes});
+}
+
+TEST_P(IndexedLimits, EveryAxis) {
+  const Storage sparse{.block = 16, .density = 0.002};
+  for (const Dims& shape : {Dims{kMany, 1, 2}, Dims{1, kLong, 1}, Dims{1, 1, kLong}}) {
+    const int longest = std::ranges::max_element(shape) - shape.begin();
+    for (const int axis : {longest, (longest + 1) % 3}) {
+      // An index that points to its own place meets the last block of the table.
+      const auto own_place = [axis](const Place& at) { return std::array{at.matrix, at.row, at.col}[axis]; };
+      check({.shape = shape,
+             .axis = axis,
+             .dtype = DType::kBFloat16,
+             .table = sparse,
+             .index = sparse,
+             .indices = own_place});
+    }
+  }
+}
+
 // The memory between two far rows is never touched, so this needs address space only.
 TEST_P(MatmulLimits, OffsetsPast31Bits) {
   constexpr int64_t kFar = (int64_t{1} << 31) + 64;
@@ -83,6 +140,10 @@ TEST_P(MatmulLimits, OffsetsPast31Bits) {
 INSTANTIATE_TEST_SUITE_P(, MatmulLimits, testing::ValuesIn(all_tiers()), tier_name);
 INSTANTIATE_TEST_SUITE_P(, SoftmaxLimits, testing::ValuesIn(all_tiers()), tier_name);
 INSTANTIATE_TEST_SUITE_P(, CopyLimits, testing::ValuesIn(all_tiers()), tier_name);
+INSTANTIATE_TEST_SUITE_P(, ReduceLimits, testing::ValuesIn(fastest_tiers()), tier_name);
+INSTANTIATE_TEST_SUITE_P(, CombineLimits, testing::ValuesIn(fastest_tiers()), tier_name);
+INSTANTIATE_TEST_SUITE_P(, RearrangeLimits, testing::ValuesIn(fastest_tiers()), tier_name);
+INSTANTIATE_TEST_SUITE_P(, IndexedLimits, testing::ValuesIn(fastest_tiers()), tier_name);
 
 }  // namespace
 }  // namespace brickwork::test

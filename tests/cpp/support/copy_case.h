@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "support/operand.h"
+#include "support/elements.h"
 #include "support/tiers.h"
 
 namespace brickwork::test {

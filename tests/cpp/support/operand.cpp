@@ -16,6 +16,10 @@ Dims strides_for(const Dims& shape, Memory memory) {
   int64_t stride = memory == Memory::kStrided ? 2 : memory == Memory::kOneElement ? 0 : 1;
   for (int step = 1; step <= shape.rank(); ++step) {
     const int axis = memory == Memory::kColumnMajor && step <= 2 ? step - 3 : -step;
+    if (memory == (step == 1 ? Memory::kOneColumn : Memory::kOneRow) && step <= 2) {
+      strides[axis] = 0;
+      continue;
+    }
     strides[axis] = memory == Memory::kReversed ? -stride : stride;
     stride *= std::max<int64_t>(shape[axis], 1);
     if (memory == Memory::kPitched && step == 1) stride = (stride / 16 + 1) * 16;
@@ -28,8 +32,8 @@ Dims strides_for(const Dims& shape, Memory memory) {
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Storage& storage) {
-  constexpr std::array kMemoryNames = {"",          " pitched",  " misaligned", " strided", " column-major",
-                                       " reversed", " repeated", " one element"};
+  constexpr std::array kMemoryNames = {"",          " pitched",  " misaligned",  " strided", " column-major",
+                                       " reversed", " repeated", " one element", " one row", " one column"};
   if (storage.block == 0) out << "dense";
   if (storage.block != 0) out << "block " << storage.block;
   if (storage.block != 0 && !storage.blocks) out << " p " << storage.density;
@@ -44,8 +48,9 @@ Operand::Operand(const Dims& shape, DType dtype, const Storage& storage, Device 
   allocate();
 }
 
-Operand Operand::alike(Memory memory) const {
+Operand Operand::alike(Memory memory, std::optional<DType> dtype) const {
   Operand result = *this;
+  result.dtype_ = dtype.value_or(dtype_);
   result.storage_.memory = memory;
   result.allocate();
   return result;

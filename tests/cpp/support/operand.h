@@ -24,10 +24,13 @@ enum class Memory : std::uint8_t {
   kColumnMajor,
   /// All strides are negative.
   kReversed,
-  /// The first axis has a stride of 0. For inputs only, as is the next.
+  /// The first axis has a stride of 0. For inputs only, as are the rest.
   kRepeated,
   /// All strides are 0.
   kOneElement,
+  /// The stride between rows is 0, or that between columns.
+  kOneRow,
+  kOneColumn,
 };
 
 struct Storage {
@@ -59,9 +62,10 @@ class Operand {
  public:
   Operand(const Dims& shape, DType dtype, const Storage& storage, Device device, Random& random);
   /// Fresh memory in the same layout.
-  Operand alike(Memory memory) const;
+  Operand alike(Memory memory, std::optional<DType> dtype = {}) const;
 
   const Dims& shape() const { return shape_; }
+  DType dtype() const { return dtype_; }
   int64_t index(const Place& place) const { return (place.matrix * rows_ + place.row) * cols_ + place.col; }
   bool is_padding(const Place& place) const { return place.row >= rows_ || place.col >= cols_; }
   bool has(const Place& place) const {

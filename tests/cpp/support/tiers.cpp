@@ -16,6 +16,8 @@ class PoisonedAllocator final : public Allocator {
   }
 };
 
+bool is_fastest(const Tier& tier) { return tier.name == available_tiers(tier.device).back(); }
+
 }  // namespace
 
 std::vector<Tier> all_tiers() {
@@ -25,6 +27,18 @@ std::vector<Tier> all_tiers() {
   for (const Device device : devices) {
     for (const std::string& name : available_tiers(device)) tiers.push_back({device, name});
   }
+  return tiers;
+}
+
+std::vector<Tier> cpu_tiers_and_one_gpu_tier() {
+  std::vector<Tier> tiers = all_tiers();
+  std::erase_if(tiers, [](const Tier& tier) { return tier.device.is_cuda() && !is_fastest(tier); });
+  return tiers;
+}
+
+std::vector<Tier> fastest_tiers() {
+  std::vector<Tier> tiers = all_tiers();
+  std::erase_if(tiers, [](const Tier& tier) { return !is_fastest(tier); });
   return tiers;
 }
 

@@ -19,6 +19,9 @@ inline std::ostream& operator<<(std::ostream& out, const Tier& tier) { return ou
 
 /// Those of the CPU, and of cuda:0 if there is one.
 std::vector<Tier> all_tiers();
+/// For operations that have one implementation on a GPU, and for those that have one on the CPU too.
+std::vector<Tier> cpu_tiers_and_one_gpu_tier();
+std::vector<Tier> fastest_tiers();
 std::string tier_name(const testing::TestParamInfo<Tier>& info);
 
 /// Its allocator hands out memory full of NaN, so that reading unwritten scratch shows.

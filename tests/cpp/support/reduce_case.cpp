@@ -1,0 +1,37 @@
+#include "support/reduce_case.h"
+
+namespace brickwork::test {
+
+void ReduceTest::check(const ReduceCase& test) {
+  if (failed_enough()) return;
+  const DType dtype = test.dtype;
+  Operand x(test.shape, dtype, test.x, device(), random);
+  const Elements values = fill_elements(x, test.draw, std::max(test.shape[-2], test.shape[-1]), random);
+
+  for (const int axis : {-1, -2}) {
+    const int64_t length = test.shape[-3 - axis];
+    Dims shape = batch_of(test.shape);
+    shape.push_back(length);
+    Sums sums(dtype, shape.product());
+    Elements maxima(shape.product(), element_of(dtype, -kInfinity));
+    x.for_each([&](const Place& place, const std::byte*) {
+      if (x.is_padding(place)) return;
+      const int64_t at = place.matrix * length + (axis == -1 ? place.row : place.col);
+      sums.add(at, values[x.index(place)]);
+      maxima[at] = maximum(dtype, maxima[at], values[x.index(place)]);
+    });
+
+    for (const bool sum : {true, false}) {
+      Operand out({batch_of(test.shape).product(), length}, dtype,
+                  {.memory = test.misaligned_out ? Memory::kMisaligned : Memory::kContiguous}, device(),
+                  random);
+      reduce(sum ? Reduction::kSum : Reduction::kMax, x.view(), axis,
+             TensorView::contiguous(out.view().values.data, dtype, shape, device()), poisoned_context());
+      EXPECT_TRUE(holds_elements(out, sum ? sums.rounded() : maxima, Match::kValue))
+          << (sum ? "sum" : "max") << " along " << axis << " of " << dtype << ' ' << test.shape << ", "
+          << test.x << ", " << test.draw << "; a row here is a matrix";
+    }
+  }
+}
+
+}  // namespace brickwork::test
