@@ -35,6 +35,9 @@ CombineKernel choose_kernel(CpuTier tier, DType dtype, Arithmetic arithmetic) {
   return with_non_float_type(dtype, [&]<class T>() -> CombineKernel {
     if (arithmetic == Arithmetic::kAdd) return &combine_scalars<T, Arithmetic::kAdd>;
     if (arithmetic == Arithmetic::kSubtract) return &combine_scalars<T, Arithmetic::kSubtract>;
+    if constexpr (std::is_class_v<T>) {
+      if (arithmetic == Arithmetic::kDivide) return &combine_scalars<T, Arithmetic::kDivide>;
+    }
     return &combine_scalars<T, Arithmetic::kMultiply>;
   });
 }

@@ -1,7 +1,7 @@
 // Scalar arithmetic on every dtype that has a C++ type.
 #pragma once
 
-#include <type_traits>
+#include <cmath>
 
 #include "brickwork/ops.h"
 #include "core/arithmetic.h"
@@ -17,6 +17,20 @@ struct Complex {
   Real imag;
 };
 
+/// Smith's method, in which no square can overflow.
+template <class Real>
+Complex<Real> divide(Complex<Real> x, Complex<Real> y) {
+  if (y.imag == 0) return {x.real / y.real, x.imag / y.real};
+  if (std::abs(y.real) < std::abs(y.imag)) {
+    x = {x.imag, -x.real};
+    y = {y.imag, -y.real};
+  }
+  const Real ratio = y.imag / y.real;
+  const Real scale = y.real + y.imag * ratio;
+  return {(x.real + x.imag * ratio) / scale, (x.imag - x.real * ratio) / scale};
+}
+
+/// Only complex numbers divide.
 template <Arithmetic kArithmetic, class T>
 BW_HOST_DEVICE T compute(T x, T y) {
   // Narrow unsigned integers would be promoted to int, whose overflow is undefined.
@@ -36,6 +50,7 @@ template <Arithmetic kArithmetic, class Real>
 BW_HOST_DEVICE Complex<Real> compute(Complex<Real> x, Complex<Real> y) {
   if constexpr (kArithmetic == Arithmetic::kMultiply)
     return {x.real * y.real - x.imag * y.imag, x.real * y.imag + x.imag * y.real};
+  if constexpr (kArithmetic == Arithmetic::kDivide) return divide(x, y);
   return {compute<kArithmetic>(x.real, y.real), compute<kArithmetic>(x.imag, y.imag)};
 }
 
