@@ -37,6 +37,18 @@ _MATHS: dict[str, Callable[[Any, Any], Any]] = {
     "pow": operator.pow,
 }
 
+# Dynamo turns an operator between a tensor and a BlockTensor into one of these methods of the tensor.
+_TRACED_OPERATORS = (
+    (Tensor.add, "add", False),
+    (Tensor.mul, "mul", False),
+    (Tensor.sub, "sub", True),
+    (Tensor.__rsub__, "sub", False),
+    (Tensor.div, "div", True),
+    (Tensor.__rdiv__, "div", False),
+    (Tensor.__pow__, "pow", True),
+    (Tensor.__rpow__, "pow", False),
+)
+
 
 class BlockTensor:
     """A batch of block-sparse matrices. Not a Tensor: `values` is, and carries the gradients.
@@ -233,6 +245,10 @@ class BlockTensor:
         # Not Tensor.matmul: Dynamo sends `s @ x` here under that name, with the operands swapped.
         if function is torch.matmul and not kwargs:
             return brickwork.matmul(*args)
+        if is_dynamo_compiling() and not kwargs:
+            for method, op, reflected in _TRACED_OPERATORS:
+                if function is method:
+                    return args[1]._combine(op, args[0], reflected)
         return NotImplemented
 
     def __repr__(self) -> str:

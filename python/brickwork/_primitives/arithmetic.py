@@ -126,17 +126,14 @@ class _Combine(torch.autograd.Function):
         layout, x_shape, y_shape = ctx.layout, ctx.x_shape, ctx.y_shape
         needs_x, needs_y = ctx.needs_input_grad[0], ctx.needs_input_grad[2]
 
-        def apply(arithmetic: str, values: Tensor, term: Tensor, shape: Shape | None) -> Tensor:
-            return combine(arithmetic, (values, True), (term.conj(), shape is None), layout)
-
         if ctx.arithmetic == "mul":
             x, y = ctx.saved_tensors
-            to_x = apply("mul", grad, y, y_shape) if needs_x else grad
-            to_y = apply("mul", grad, x, x_shape) if needs_y else grad
+            to_x = combine("mul", (grad, True), (y.conj(), y_shape is None), layout) if needs_x else grad
+            to_y = combine("mul", (grad, True), (x.conj(), x_shape is None), layout) if needs_y else grad
         elif ctx.arithmetic == "div":
             result, y = ctx.saved_tensors
-            to_x = apply("div", grad, y, y_shape)
-            to_y = apply("mul", to_x, result, None) if needs_y else grad
+            to_x = combine("div", (grad, True), (y.conj(), y_shape is None), layout)
+            to_y = combine("mul", (to_x, True), (result.conj(), True), layout) if needs_y else grad
         elif layout._has_padding and ((needs_x and x_shape is None) or (needs_y and y_shape is None)):
             to_x = to_y = copy(grad, layout, False, layout)
         else:
