@@ -1,5 +1,6 @@
 """Devices and kernel tiers. `-k "sm90 or sm80 or cuda"` selects exactly the tests that need a GPU."""
 
+import functools
 import os
 
 import pytest
@@ -21,6 +22,19 @@ def seed():
 def device(request):
     """Each device, on its default tier."""
     return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture
+def compiler():
+    """torch.compile without graph breaks, with a list of the graphs that it made."""
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    return functools.partial(torch.compile, backend=backend, fullgraph=True), graphs
 
 
 def on_tier(tier):

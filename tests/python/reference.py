@@ -8,11 +8,22 @@ from os import environ
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import brickwork as bw
 
 FLOAT_DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 BLOCK_SIZES = [16, 32, 64, 128]
+OTHER_DTYPES = [
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.complex64,
+    torch.complex128,
+]
 
 
 def each_dtype(dtypes=FLOAT_DTYPES):
@@ -99,6 +110,39 @@ def assert_exact(actual, expected):
     )
 
 
+def check_exactly(result, expected, *inputs, grid=None):
+    """Compares `result` and the gradients of `inputs` with the dense `expected` and its gradients.
+
+    A sparse `result` must have the blocks of `grid`. NaN fills the padding of the incoming gradient.
+    """
+    assert result.shape == expected.shape
+    incoming = integers(*expected.shape)
+    if grid is None:
+        actual, grad = result, dense_matrix(incoming, result.dtype, result.device)
+    else:
+        assert torch.equal(result.layout.grid.cpu(), grid)
+        actual = result.values
+        grad = sparse_matrix(incoming, result.layout.block_size, result.dtype, result.device, grid)
+    assert_exact(actual, grad.stored(expected))
+    expected.backward(grad.dense.detach())
+    for x in inputs:
+        dirty_the_allocator(x.leaf)
+    actual.backward(grad.leaf.detach())
+    for x in inputs:
+        assert_exact(x.leaf.grad, x.expected_grad)
+
+
+def converted(data, grid, dtype, device, block_size=16):
+    """A BlockTensor of any dtype, without a gradient."""
+    layout = bw.Layout(grid.to(device), block_size, data.shape[-2:])
+    return bw.BlockTensor(blocks_of(data, grid, block_size, padding=1).to(dtype).to(device), layout)
+
+
+def assert_same_bytes(actual, expected):
+    assert actual.dtype == expected.dtype
+    assert torch.equal(actual.cpu().view(torch.uint8), expected.contiguous().view(torch.uint8))
+
+
 def assert_within(actual, expected, bound):
     """Every element lies within its own bound, which NaN does not."""
     assert actual.shape == expected.shape
@@ -117,6 +161,17 @@ def masked_softmax(scores, mask):
     """Rows that keep nothing give 0."""
     keeps_any = mask.any(-1, keepdim=True)
     return torch.where(keeps_any, scores.masked_fill(~mask, -torch.inf), 0).softmax(-1) * mask
+
+
+class RecordCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "brickwork":
+            self.calls.append((operator, [x.detach() if isinstance(x, torch.Tensor) else x for x in args]))
+        return operator(*args, **(kwargs or {}))
 
 
 def run_python(code, **variables):

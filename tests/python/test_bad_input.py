@@ -37,8 +37,44 @@ VALUE_ERRORS = {
         d.x.expand(4, -1, -1), d.layout.expand(8)
     ),
     "add: expected equal layouts": lambda d: d.s + bw.to_sparse(d.x, ~d.layout),
-    "mul: got a dense tensor of shape (16, 16)": lambda d: d.s * d.x[:16, :16],
-    "add: got a dense tensor of shape (32, 48)": lambda d: d.x + d.s,
+    "mul: the dense operand has shape (16, 16), expected one that broadcasts to (32, 48)": lambda d: (
+        d.s * d.x[:16, :16]
+    ),
+    "add: the dense operand has shape (2, 32, 48)": lambda d: d.x.expand(2, -1, -1) + d.s,
+    "pow: got a dense tensor of shape (48,)": lambda d: d.s ** d.x[0],
+    "subtract: x has dtype bool": lambda d: d.s.to(torch.bool) - d.x.bool(),
+    "outer_add: y has shape (32,), expected (*batch, 48)": lambda d: bw.outer_add(
+        d.x[:, 0], d.x[:, 0], d.layout
+    ),
+    "outer_add: y has batch shape (3,)": lambda d: bw.outer_add(d.x.mT[:2], d.x[:3], d.layout),
+    "sum: dim is 2, expected -2 to 1 for shape (32, 48)": lambda d: bw.sum(d.s, 2),
+    "sum: x has dtype int32, expected float16": lambda d: bw.sum(d.s.to(torch.int32), 1),
+    "amax: dim is 0, expected one of the last two axes": lambda d: bw.amax(bw.repeat(d.s, 2, 1, 1), 0),
+    "split: parts is 0": lambda d: bw.split(d.s, 0),
+    "split: the input has 48 columns, expected a multiple of 2": lambda d: bw.split(d.s, 2),
+    "split: out_layout has shape (32, 48), expected (3, 32, 16)": lambda d: bw.split(
+        d.s, 3, out_layout=d.layout
+    ),
+    "merge: the input has shape (3, 32, 16)": lambda d: bw.merge(bw.split(d.s, 3), 2),
+    "repeat: counts is (2,)": lambda d: bw.repeat(d.s, 2),
+    "repeat: a count is -1": lambda d: bw.repeat(d.s, -1, 1),
+    "repeat_interleave: dim is 0, expected a batch axis": lambda d: bw.repeat_interleave(d.s, 2),
+    "relayout: layout has matrix shape (48, 32), expected (32, 48)": lambda d: bw.relayout(d.s, d.layout.mT),
+    "relayout: layout has shape (2, 32, 48)": lambda d: bw.relayout(d.s, d.layout.expand(2)),
+    "gather: index has dtype float32": lambda d: bw.gather(d.s, 0, d.s),
+    "gather: index has shape (48, 32), expected at most 32 in dimension 0": lambda d: bw.gather(
+        d.s, 1, d.s.mT.to(torch.int32)
+    ),
+    "scatter: reduce is 'mean'": lambda d: bw.scatter(d.s, 0, d.s.to(torch.int32), d.layout, "mean"),
+    "scatter: index has Layout(shape=(32, 48), block_size=16, nnz=0": lambda d: bw.scatter(
+        d.s, 0, bw.to_sparse(d.x.int(), ~d.layout), d.layout
+    ),
+    "scatter: values has dtype torch.float8_e5m2": lambda d: bw.scatter(
+        d.s.to(torch.float8_e5m2), 0, d.s.to(torch.int32), d.layout
+    ),
+    "Layout.from_values: block_size is 24": lambda d: bw.Layout.from_values(d.s, 24),
+    "Layout.topk: k is -1": lambda d: bw.Layout.topk(d.x, -1, 16),
+    "Layout.from_groups: group_sizes has dtype float32": lambda d: bw.Layout.from_groups(d.x[0], 16, 16),
     "map: the result has shape": lambda d: d.s.map(torch.sum),
     "matmul: b has 32 rows, expected 48": lambda d: d.s @ d.x,
     "matmul: b has shape (), expected at least 2": lambda d: d.s @ d.x[0, 0],
@@ -84,6 +120,12 @@ TYPE_ERRORS = {
     "mul: the other operand is of type list": lambda d: d.s * [2],
     "matmul: b is of type Layout, expected a Tensor or a BlockTensor": lambda d: bw.matmul(d.s, d.layout.mT),
     "matmul: out_layout is of type Tensor": lambda d: bw.matmul(d.s, d.x.mT, d.grid),
+    "sum: s is of type Tensor": lambda d: bw.sum(d.x, 1),
+    "split: parts is of type float": lambda d: bw.split(d.s, 3.0),
+    "repeat: out_layout is of type Tensor": lambda d: bw.repeat(d.s, 1, 1, out_layout=d.grid),
+    "gather: index is of type Tensor, expected a BlockTensor": lambda d: bw.gather(d.s, 0, d.x.long()),
+    "outer_add: x is of type int": lambda d: bw.outer_add(1, d.x[0], d.layout),
+    "Layout.from_values: s is of type Tensor": lambda d: bw.Layout.from_values(d.x),
     "softmax: s is of type Tensor, expected a BlockTensor": lambda d: bw.softmax(d.x),
     "softmax: scale is of type Tensor": lambda d: bw.softmax(d.s, scale=d.x[0, 0]),
     "softmax: pattern is of type Layout, expected a Pattern": lambda d: bw.softmax(d.s, pattern=d.layout),
@@ -97,6 +139,10 @@ MIXED_DEVICES = {
     "softmax: pattern has device cpu": lambda d: bw.softmax(
         d.s, pattern=bw.patterns.from_mask(d.x.cpu() > 0, 16)
     ),
+    "add: the dense operand has device cpu": lambda d: d.s + d.x.cpu(),
+    "outer_add: y has device cpu": lambda d: bw.outer_add(d.x[:, 0], d.x[0].cpu(), d.layout),
+    "gather: index has device cpu": lambda d: bw.gather(d.s, 0, d.s.to("cpu", torch.int32)),
+    "relayout: layout has device cpu": lambda d: bw.relayout(d.s, d.layout.to("cpu")),
     "layout intersection: b has device cpu": lambda d: d.layout & d.layout.to("cpu"),
 }
 

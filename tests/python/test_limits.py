@@ -81,3 +81,47 @@ def test_offsets_past_2_to_the_31_in_a_dense_operand(tier_device):
     assert_exact(s.to_dense(), x.contiguous())
     assert_exact(s.mT @ x, x.double().mT @ x.double())
     assert_exact(x @ s.mT, x.double() @ x.double().mT)
+
+
+def check_the_last_block_moves(layout):
+    """For a full `layout`. Only its last block is set, so any offset that wraps around shows."""
+    size, device = layout.block_size, layout.device
+    values = torch.zeros(layout.nnz, size, size, dtype=torch.bfloat16, device=device)
+    values[-1] = 1
+    s = bw.BlockTensor(values, layout)
+
+    def assert_only_the_last_block_is_set(result):
+        assert (result.values[-1] == 1).all()
+        assert not result.values[:-1].any()
+
+    for dim in (-1, -2):
+        for lines, value in ((bw.sum(s, dim).flatten(), size), (bw.amax(s, dim).flatten(), 1)):
+            assert (lines[-size:] == value).all()
+            assert not lines[:-size].any()
+    assert_only_the_last_block_is_set(s * bw.amax(s, -1, keepdim=True))
+    assert_only_the_last_block_is_set(bw.BlockTensor(s.mT.values, layout.mT))
+    assert_only_the_last_block_is_set(bw.split(s, layout.shape[-1] // size))
+    assert bw.Layout.from_values(s).nnz == 1
+
+    # Every block points at the last block column, where the last block row alone holds ones.
+    index = torch.empty_like(values, dtype=torch.int32)
+    index[:] = torch.arange(layout.shape[-1] - size, layout.shape[-1], device=device)
+    places = bw.BlockTensor(index, layout)
+    assert_only_the_last_block_is_set(bw.scatter(s, -1, places, layout))
+    gathered, last_row = bw.gather(s, -1, places).values, layout.shape[-1] // size
+    assert (gathered[-last_row:] == 1).all()
+    assert not gathered[:-last_row].any()
+
+
+@pytest.mark.parametrize(
+    "grid_shape", [(MANY, 1, 1), (1, MANY, 1), (1, 1, MANY)], ids=["batches", "rows", "columns"]
+)
+def test_moving_more_blocks_on_an_axis_than_a_launch_grid_has(device, grid_shape):
+    check_the_last_block_moves(bw.Layout(torch.ones(grid_shape, dtype=torch.bool, device=device), 16))
+
+
+def test_moving_more_than_2_to_the_31_elements(gpu):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB of GPU memory")
+    check_the_last_block_moves(bw.Layout.full((725 * 64, 725 * 64), 64, device=gpu))

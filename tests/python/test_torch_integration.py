@@ -1,15 +1,12 @@
 """The compiler, dispatch modes, checkpointing and the modes of autograd."""
 
-import functools
-
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import brickwork as bw
-from reference import assert_exact, masked_softmax
+from reference import RecordCalls, assert_exact, masked_softmax
 
 
 def attention(q, k, v, pattern):
@@ -33,19 +30,6 @@ def leaves(count, *shape, device="cpu"):
 def with_gradients(result, inputs):
     weights = torch.arange(result.numel(), device=result.device).view(result.shape).cos()
     return result, *torch.autograd.grad((result * weights).sum(), inputs)
-
-
-@pytest.fixture
-def compiler():
-    """torch.compile without graph breaks, with a list of the graphs that it made."""
-    torch.compiler.reset()
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    return functools.partial(torch.compile, backend=backend, fullgraph=True), graphs
 
 
 def test_attention_matches_dense(device):
@@ -134,17 +118,6 @@ def test_operators_and_builders_are_right_across_graph_breaks():
     torch.testing.assert_close(
         with_gradients(compiled(*inputs), inputs), with_gradients(function(*inputs), inputs)
     )
-
-
-class RecordCalls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "brickwork":
-            self.calls.append((operator, [x.detach() if isinstance(x, torch.Tensor) else x for x in args]))
-        return operator(*args, **(kwargs or {}))
 
 
 def test_a_dispatch_mode_sees_operators_whose_fakes_agree(device):
