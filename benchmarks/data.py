@@ -1,10 +1,13 @@
 """Grids, and references made with PyTorch alone."""
 
 import importlib
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+import brickwork as bw
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -53,4 +56,12 @@ def blksprs_ops() -> Any:
     """The operations of the Triton library, with its validation off. Only its own process can import it."""
     blksprs = importlib.import_module("blksprs")
     blksprs.utils.disable_validation()
+    return blksprs.ops
+
+
+def drop_in_ops() -> Any:
+    """The operations of our own package of that name, with its validation on."""
+    blksprs = importlib.import_module("blksprs")
+    if Path(str(blksprs.__file__)).parents[1] != Path(bw.__file__).parents[1]:
+        raise ImportError(f"{blksprs.__file__} hides the blksprs beside {bw.__file__}")
     return blksprs.ops

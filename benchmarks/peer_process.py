@@ -7,7 +7,8 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +50,18 @@ def _send(**message: object) -> None:
     print(_MARK + json.dumps(message), flush=True)
 
 
+class _PathFirstFinder:
+    """An editable install finds our blksprs by name, ahead of every folder on the path."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, path, target) if name.partition(".")[0] == BLKSPRS else None
+
+
 def _serve(request: dict[str, Any]) -> None:
     peer = request["peer"]
     if peer == BLKSPRS:
+        sys.meta_path.insert(0, _PathFirstFinder)
         origin = Path(str(importlib.import_module(BLKSPRS).__file__))
         if not origin.is_relative_to(request["paths"][0]):
             raise SystemExit(f"{origin} hides the {BLKSPRS} in {request['paths'][0]}")

@@ -105,11 +105,10 @@ class Operands:
         result: Any = bw.matmul(a, b, layout)
         return self._checked(lambda: bw.matmul(a, b, layout), result.values if sparse else result, sparse)
 
-    def _blksprs(self) -> Call:
-        """Dense operands are converted beforehand, and the layout cache is on."""
-        matmul, size, (a_grid, b_grid, out_grid) = blksprs_ops().matmul, self.product.block_size, self.grids
+    def through_blksprs_api(self, ops: Any, cache: dict[str, Any] | None) -> Call:
+        """Dense operands are converted beforehand."""
+        matmul, size, (a_grid, b_grid, out_grid) = ops.matmul, self.product.block_size, self.grids
         a, b = blocks_of(self.a, a_grid, size), blocks_of(self.b, b_grid, size)
-        cache: dict[str, Any] = {}
 
         def call() -> Any:
             return matmul(a, a_grid, b, b_grid, out_grid, size, layout_cache=cache)
@@ -133,4 +132,4 @@ class Operands:
         return self._checked(lambda: multiply(sparse, b), multiply(sparse, b)[None], as_blocks=False)
 
     def for_peer(self, peer: str) -> Call:
-        return self._blksprs() if peer == BLKSPRS else self._torch_bsr()
+        return self.through_blksprs_api(blksprs_ops(), {}) if peer == BLKSPRS else self._torch_bsr()

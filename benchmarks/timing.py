@@ -3,9 +3,11 @@
 import functools
 import statistics
 import time
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from benchmarks.row import Call
 
@@ -60,6 +62,34 @@ def copy_of(moved_bytes: float, device: torch.device) -> Call:
     source = torch.rand(int(moved_bytes) // 8, device=device)
     target = torch.empty_like(source)
     return lambda: target.copy_(source)
+
+
+class _ReusedOutputs(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._outputs: dict[tuple[Any, ...], Tensor] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not Tensor.new_empty:
+            return function(*args, **(kwargs or {}))
+        sizes = args[1:]
+        if sizes not in self._outputs:
+            self._outputs[sizes] = function(*args)
+        return self._outputs[sizes]
+
+
+def reusing_outputs(call: Call) -> Call:
+    """Makes `call` write to the same memory each time, as `copy_of` does.
+
+    PyTorch keeps no CPU memory for reuse, and faulting in a new output takes longer than filling it.
+    """
+    mode = _ReusedOutputs()
+
+    def reusing() -> Any:
+        with mode:
+            return call()
+
+    return reusing
 
 
 def _elapsed(device: torch.device, call: Call, repeats: int) -> float:

@@ -10,9 +10,13 @@ SUITES: dict[str, Callable[[Setting], Iterator[Row]]] = {
     "memory": memory.rows,
     "overheads": overheads.rows,
     "cpu-matmul": cpu_matmul.rows,
+    "cpu-movement": memory.cpu_movement_rows,
 }
 
-DEFAULT_SUITES = {"cuda": ["matmul", "memory", "overheads"], "cpu": ["cpu-matmul", "overheads"]}
+DEFAULT_SUITES = {
+    "cuda": ["matmul", "memory", "overheads"],
+    "cpu": ["cpu-matmul", "cpu-movement", "overheads"],
+}
 
 
 def rows_of(suites: list[str], setting: Setting) -> dict[str, Row]:

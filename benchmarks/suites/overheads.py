@@ -12,7 +12,7 @@ import torch
 
 import brickwork as bw
 from benchmarks import first_calls
-from benchmarks.data import dtype_name, make_grid
+from benchmarks.data import drop_in_ops, dtype_name, make_grid
 from benchmarks.product import Operands, Product
 from benchmarks.row import BLKSPRS, Call, Floor, Record, Row, Setting
 from benchmarks.timing import host_seconds, wall_seconds
@@ -24,6 +24,12 @@ def _ratio_at_most(limit: float, label: str) -> Floor:
 
 def _seconds_at_most(limit: float, label: str) -> Floor:
     return Floor(f"at most {label}", lambda record: record.value <= limit)
+
+
+def _against_bmm(operands: Operands, call: Call) -> Record:
+    a, b = operands.a, operands.b
+    ours, bmm = host_seconds(a.device, call, lambda: torch.bmm(a, b))
+    return Record(ours, reference=f"torch.bmm {bmm * 1e6:.3g} us", ratio=ours / bmm)
 
 
 class HostTime(Row):
@@ -38,12 +44,23 @@ class HostTime(Row):
 
     def measure(self) -> Record:
         operands = Operands(self.product)
-        a, b = operands.a, operands.b
-        ours, bmm = host_seconds(self.product.device, operands.ours(), lambda: torch.bmm(a, b))
-        return Record(ours, reference=f"torch.bmm {bmm * 1e6:.3g} us", ratio=ours / bmm)
+        return _against_bmm(operands, operands.ours())
 
     def time_peer(self, peer: str) -> float:
         return host_seconds(self.product.device, Operands(self.product).for_peer(peer))[0]
+
+
+class DropInHostTime(Row):
+    def __init__(self, product: Product, cached: bool) -> None:
+        self.product, self.cached = product, cached
+        self.name = f"host time, drop-in matmul {'with' if cached else 'without'} a cache"
+        self.floors = (_ratio_at_most(4, "400%") if cached else _ratio_at_most(10, "1000%"),)
+
+    def measure(self) -> Record:
+        operands = Operands(self.product)
+        return _against_bmm(
+            operands, operands.through_blksprs_api(drop_in_ops(), {} if self.cached else None)
+        )
 
 
 @functools.cache
@@ -120,6 +137,8 @@ def rows(setting: Setting) -> Iterator[Row]:
     for dtype in (torch.bfloat16, torch.float32):
         for mode in ("sdd", "dds", "sss"):
             yield HostTime(replace(tiny, mode=mode, dtype=dtype))
+    for cached in (True, False):
+        yield DropInHostTime(replace(tiny, mode="sss"), cached)
     for operation in first_calls.OPERATIONS:
         yield FirstCall(setting.device, operation)
     yield LayoutBuild(setting)

@@ -10,8 +10,21 @@ import pytest
 import torch
 
 from benchmarks.data import verify
+from benchmarks.peer_process import time_peer
+from benchmarks.row import Setting
 
 ROOT = Path(__file__).parents[2]
+
+EDITABLE_INSTALL = """
+import sys
+from importlib.util import spec_from_file_location
+
+class Redirect:
+    def find_spec(name, path, target=None):
+        return spec_from_file_location(name, __file__) if name.startswith("blksprs") else None
+
+sys.meta_path.insert(0, Redirect)
+"""
 
 
 def run(*arguments):
@@ -32,7 +45,7 @@ def test_the_example_learns_and_agrees_with_its_dense_twin():
 
 def test_the_benchmark_writes_its_rows_and_reuses_peers(tmp_path):
     common = ["-m", "benchmarks", "--small", "--device", "cpu", "--suites", "matmul", "memory", "cpu-matmul"]
-    common += ["--rows", "block 32"]
+    common += ["cpu-movement", "overheads", "--rows", "block 32|drop-in"]
     first = run(*common, "--peers", "torch-bsr", "--output", tmp_path / "first")
     assert first.returncode == 0, first.stdout + first.stderr
     second = run(*common, "--reuse-peers", tmp_path / "first.json", "--output", tmp_path / "second")
@@ -44,6 +57,21 @@ def test_the_benchmark_writes_its_rows_and_reuses_peers(tmp_path):
     assert isinstance(timed["peers"]["torch-bsr"], float)
     assert reused["peers"] == timed["peers"]
     assert "| softmax backward, bfloat16, block 32 |" in (tmp_path / "second.md").read_text()
+
+
+def test_the_peer_process_prefers_its_folder_to_an_editable_install(tmp_path, monkeypatch):
+    peer, site = tmp_path / "peer", tmp_path / "site"
+    for path, text in {
+        peer / "blksprs/__init__.py": "from blksprs.ops import only_in_the_peer",
+        peer / "blksprs/ops.py": "only_in_the_peer = True",
+        peer / "blksprs-9.9.dist-info/METADATA": "Name: blksprs\nVersion: 9.9\n",
+        site / "sitecustomize.py": EDITABLE_INSTALL,
+    }.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    monkeypatch.syspath_prepend(site)
+    messages = time_peer("blksprs", [], Setting(torch.device("cpu"), small=True), peer, 600)
+    assert list(messages) == [{"version": "9.9"}]
 
 
 def test_the_benchmark_notices_one_missing_pair_of_blocks():
