@@ -1,0 +1,4 @@
+"""The two switches, shared by all threads. Read them as attributes of this module."""
+
+validation = True
+contiguous = True

@@ -1,0 +1,5 @@
+"""The import path of the class of compressed results."""
+
+from blksprs._tensor import BlksprsTensor
+
+__all__ = ["BlksprsTensor"]
