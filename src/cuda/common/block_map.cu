@@ -8,6 +8,31 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kVectors = 4;
 
+struct BlockOrder {
+  /// The logarithm of the threads per block.
+  int thread_shift;
+  /// The output is swept in this many parts at once. Where it repeats its whole input, the copies of a block
+  /// are then written together, and the input comes from DRAM once.
+  int64_t parts;
+  int64_t part_blocks;
+
+  explicit BlockOrder(const BlockMapProblem& p)
+      : thread_shift(lowest_bit(static_cast<uint32_t>(p.block_bytes / (kVectors * kVectorBytes)))) {
+    const CellMap& cells = p.source.cells;
+    const bool repeats = cells.rank > 0 && cells.strides[cells.rank - 1] == 0;
+    parts = repeats ? lesser(cells.sizes[cells.rank - 1], p.out.index.nnz()) : 1;
+    part_blocks = ceil_div(p.out.index.nnz(), parts);
+  }
+
+  int64_t thread_blocks() const { return ceil_div(parts * part_blocks << thread_shift, kThreads); }
+
+  /// This thread's block, or a number past the last.
+  __device__ int64_t block() const {
+    const int64_t turn = global_thread() >> thread_shift;
+    return parts == 1 || turn >= parts * part_blocks ? turn : turn % parts * part_blocks + turn / parts;
+  }
+};
+
 struct Share {
   int64_t first_cell;
   int64_t position;
@@ -16,12 +41,13 @@ struct Share {
   int64_t first;
   int step;
 
-  __device__ Share(const BlockMapProblem& p, int thread_shift) : block_size(p.block_bytes / kVectorBytes) {
-    const StoredBlock block = p.out.stored_block(global_thread() >> thread_shift);
-    const int64_t in_block = global_thread() & ((int64_t{1} << thread_shift) - 1);
+  __device__ Share(const BlockMapProblem& p, const BlockOrder& order)
+      : block_size(p.block_bytes / kVectorBytes) {
+    const StoredBlock block = p.out.stored_block(order.block());
+    const int64_t in_block = global_thread() & ((int64_t{1} << order.thread_shift) - 1);
     first_cell = p.source.first_cell(block.batch, block.block_row, block.block_col);
     position = block.position;
-    step = 1 << min(thread_shift, lowest_bit(kWarpSize));
+    step = 1 << min(order.thread_shift, lowest_bit(kWarpSize));
     first = (in_block & -step) * kVectors + (in_block & (step - 1));
   }
 
@@ -32,9 +58,9 @@ struct Share {
 };
 
 __global__ void __launch_bounds__(kThreads)
-    move_kernel(const __grid_constant__ BlockMapProblem p, int thread_shift) {
-  if ((global_thread() >> thread_shift) >= p.out.index.nnz()) return;
-  const Share share(p, thread_shift);
+    move_kernel(const __grid_constant__ BlockMapProblem p, const BlockOrder order) {
+  if (order.block() >= p.out.index.nnz()) return;
+  const Share share(p, order);
   const int64_t from = p.source.find(share.first_cell);
   uint4 loaded[kVectors] = {};
   if (from != kAbsent) {
@@ -47,10 +73,10 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    sum_kernel(const __grid_constant__ BlockMapProblem p, int thread_shift) {
+    sum_kernel(const __grid_constant__ BlockMapProblem p, const BlockOrder order) {
   constexpr int kSize = Vector<T>::kSize;
-  if ((global_thread() >> thread_shift) >= p.out.index.nnz()) return;
-  const Share share(p, thread_shift);
+  if (order.block() >= p.out.index.nnz()) return;
+  const Share share(p, order);
   Accumulator<T> sums[kVectors][kSize] = {};
   for (int64_t term = 0; term < p.source.term_count; ++term) {
     const int64_t from = p.source.find(share.first_cell + p.source.terms(term));
@@ -70,12 +96,12 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void map_blocks(const Queue& queue, const BlockMapProblem& p) {
-  const int thread_shift = lowest_bit(static_cast<uint32_t>(p.block_bytes / (kVectors * kVectorBytes)));
-  const int64_t thread_blocks = ceil_div(p.out.index.nnz() << thread_shift, kThreads);
+  const BlockOrder order(p);
   if (p.source.term_count == 1)
-    return launch<move_kernel>(queue, thread_blocks, kThreads, 0, p, thread_shift);
-  with_float_type(
-      p.dtype, [&]<class T>() { launch<sum_kernel<T>>(queue, thread_blocks, kThreads, 0, p, thread_shift); });
+    return launch<move_kernel>(queue, order.thread_blocks(), kThreads, 0, p, order);
+  with_float_type(p.dtype, [&]<class T>() {
+    launch<sum_kernel<T>>(queue, order.thread_blocks(), kThreads, 0, p, order);
+  });
 }
 
 }  // namespace brickwork::cuda

@@ -9,18 +9,39 @@ namespace {
 template <class T>
 using Shape = PatchShape<Vector<T>::kSize>;
 
+/// Narrow unsigned integers would be promoted to signed ones, whose products overflow.
 template <class T>
-__device__ __forceinline__ T apply(Arithmetic arithmetic, T left, T right) {
-  // Narrow unsigned integers would be promoted to signed ones, whose products overflow.
-  using A = std::conditional_t<std::is_integral_v<T> && sizeof(T) < 4, uint32_t, Accumulator<T>>;
-  const auto x = static_cast<A>(left);
-  const auto y = static_cast<A>(right);
-  if (arithmetic == Arithmetic::kAdd) return static_cast<T>(x + y);
-  if (arithmetic == Arithmetic::kSubtract) return static_cast<T>(x - y);
+using Wide = std::conditional_t<std::is_integral_v<T> && sizeof(T) < 4, uint32_t, Accumulator<T>>;
+
+template <class T>
+__device__ __forceinline__ Wide<T> apply(Arithmetic arithmetic, T left, T right) {
+  const auto x = static_cast<Wide<T>>(left);
+  const auto y = static_cast<Wide<T>>(right);
+  if (arithmetic == Arithmetic::kAdd) return x + y;
+  if (arithmetic == Arithmetic::kSubtract) return x - y;
   if constexpr (!std::is_integral_v<T>) {
-    if (arithmetic == Arithmetic::kDivide) return static_cast<T>(x / y);
+    if (arithmetic == Arithmetic::kDivide) return x / y;
   }
-  return static_cast<T>(x * y);
+  return x * y;
+}
+
+/// Vectors travel as plain words, or the compiler would give each narrow element a register.
+template <class T>
+__device__ __forceinline__ uint4 apply_to_vectors(Arithmetic arithmetic, const uint4& left,
+                                                  const uint4& right) {
+  const auto x = bits_as<Vector<T>>(left);
+  const auto y = bits_as<Vector<T>>(right);
+  Wide<T> results[Vector<T>::kSize];
+#pragma unroll
+  for (int i = 0; i < Vector<T>::kSize; ++i) results[i] = apply(arithmetic, x.at[i], y.at[i]);
+  if constexpr (kIsHalf<T>) {
+    return round_vector<T>(results);
+  } else {
+    Vector<T> narrowed;
+#pragma unroll
+    for (int i = 0; i < Vector<T>::kSize; ++i) narrowed.at[i] = static_cast<T>(results[i]);
+    return bits_as<uint4>(narrowed);
+  }
 }
 
 template <class T>
@@ -30,21 +51,24 @@ __device__ const T* find_source(const Operand& x, const Patch& patch) {
 
 /// From an operand that has vector rows or a column stride of 0.
 template <class T>
-__device__ __forceinline__ void load_patch(Vector<T> (&rows)[Shape<T>::kHeight], const Operand& x,
+__device__ __forceinline__ void load_patch(uint4 (&rows)[Shape<T>::kHeight], const Operand& x,
                                            const T* from) {
+  const auto load = [&](const auto& row_at) {
 #pragma unroll
-  for (int i = 0; i < Shape<T>::kHeight; ++i) {
-    const T* row = from + i * Shape<T>::kRowStep * x.row_stride;
-    if (from != nullptr && x.col_stride != 0) {
-      rows[i] = *reinterpret_cast<const Vector<T>*>(row);
-    } else {
-      rows[i] = Vector<T>::all(from == nullptr ? T{} : *row);
-    }
+    for (int i = 0; i < Shape<T>::kHeight; ++i)
+      rows[i] = row_at(from + i * Shape<T>::kRowStep * x.row_stride);
+  };
+  if (from == nullptr) {
+    load([](const T*) { return uint4{}; });
+  } else if (x.col_stride == 0) {
+    load([](const T* row) { return bits_as<uint4>(Vector<T>::all(*row)); });
+  } else {
+    load([](const T* row) { return *reinterpret_cast<const uint4*>(row); });
   }
 }
 
 template <class T>
-__global__ void __launch_bounds__(kPatchThreads)
+__global__ void __launch_bounds__(kPatchThreads, 4)
     combine_kernel(const __grid_constant__ CombineProblem p, const Tiling tiling, bool by_vectors) {
   constexpr int kWidth = Shape<T>::kWidth;
   if (global_thread() >= tiling.patches) return;
@@ -62,21 +86,21 @@ __global__ void __launch_bounds__(kPatchThreads)
         return from == nullptr ? T{} : from[down * operand.row_stride + across * operand.col_stride];
       };
       to[down * p.out.row_stride + across] =
-          patch.has_inside(p.out, down, across) ? apply(p.arithmetic, read(p.x, x), read(p.y, y)) : T{};
+          patch.has_inside(p.out, down, across)
+              ? static_cast<T>(apply(p.arithmetic, read(p.x, x), read(p.y, y)))
+              : T{};
     }
     return;
   }
-  Vector<T> left[Shape<T>::kHeight];
-  Vector<T> right[Shape<T>::kHeight];
+  uint4 left[Shape<T>::kHeight];
+  uint4 right[Shape<T>::kHeight];
   load_patch(left, p.x, x);
   load_patch(right, p.y, y);
   const auto store = [&](Arithmetic arithmetic) {
 #pragma unroll
     for (int i = 0; i < Shape<T>::kHeight; ++i) {
-      Vector<T> row;
-#pragma unroll
-      for (int j = 0; j < kWidth; ++j) row.at[j] = apply(arithmetic, left[i].at[j], right[i].at[j]);
-      *reinterpret_cast<Vector<T>*>(to + i * Shape<T>::kRowStep * p.out.row_stride) = row;
+      *reinterpret_cast<uint4*>(to + i * Shape<T>::kRowStep * p.out.row_stride) =
+          apply_to_vectors<T>(arithmetic, left[i], right[i]);
     }
   };
   // One branch for the patch instead of one per element.

@@ -5,7 +5,7 @@ namespace brickwork::cuda {
 namespace {
 
 template <class E, bool kAlongBatch>
-__global__ void __launch_bounds__(kPatchThreads)
+__global__ void __launch_bounds__(kPatchThreads, sizeof(E) <= 8 ? 3 : 1)
     gather_kernel(const __grid_constant__ IndexedProblem p, const Tiling tiling) {
   if (global_thread() >= tiling.patches) return;
   const IndexedPatch<kAlongBatch> patch(p, tiling);

@@ -24,32 +24,18 @@ struct IndexedPatch {
     first_offset = patch.out_offset;
     row_stride = IndexedShape::kRowStep << p.index.block_shift;
     p.wide_index ? load_indices<int64_t>(p) : load_indices<int32_t>(p);
+    drop_invalid(p, patch);
     const int64_t batch = p.table_batch(patch.batch);
-    const Matrix own_matrix = kAlongBatch ? Matrix{} : p.table.matrix(batch);
-    const auto height = static_cast<int>(clamped<int64_t>(p.index.rows - patch.row, 0, kCell));
-    const auto width = static_cast<int>(clamped<int64_t>(p.index.cols - patch.col, 0, kCell));
-    const auto find = [&](IndexedAxis axis) {
-#pragma unroll
-      for (int i = 0; i < kHeight * kWidth; ++i) {
-        const int down = i / kWidth * IndexedShape::kRowStep;
-        const int across = i % kWidth;
-        int64_t& target = targets[i / kWidth][across];
-        if (down >= height || across >= width || !p.accept(target)) {
-          target = kAbsent;
-          continue;
-        }
-        const Coordinates own{batch, patch.row + down, patch.col + across};
-        const Coordinates at = own.with(axis, target, p.batch_step);
-        target = p.table_offset(kAlongBatch ? p.table.matrix(at.batch) : own_matrix, at);
-      }
-    };
-    // With a constant axis, the other coordinates' arithmetic is done once.
-    if (kAlongBatch) {
-      find(IndexedAxis::kBatch);
+    if constexpr (kAlongBatch) {
+      for_each_target([&](int down, int across, int64_t& target) {
+        if (target < 0) return;
+        const Coordinates at = p.target({batch, patch.row + down, patch.col + across}, target);
+        target = p.table_offset(p.table.matrix(at.batch), at);
+      });
     } else if (p.axis == IndexedAxis::kRows) {
-      find(IndexedAxis::kRows);
+      find_in_matrix<true>(p.table, p.table.matrix(batch), patch);
     } else {
-      find(IndexedAxis::kCols);
+      find_in_matrix<false>(p.table, p.table.matrix(batch), patch);
     }
   }
 
@@ -60,6 +46,54 @@ struct IndexedPatch {
   }
 
  private:
+  template <class Body>
+  __device__ __forceinline__ void for_each_target(const Body& body) {
+#pragma unroll
+    for (int i = 0; i < kHeight * kWidth; ++i)
+      body(i / kWidth * IndexedShape::kRowStep, i % kWidth, targets[i / kWidth][i % kWidth]);
+  }
+
+  /// Replaces padding and indices out of range by kAbsent. Most patches have neither.
+  __device__ __forceinline__ void drop_invalid(const IndexedProblem& p, const Patch& patch) {
+    bool valid = patch.ends_inside<IndexedShape>(p.index);
+    for_each_target([&](int, int, int64_t& index) {
+      valid &= static_cast<uint64_t>(index) < static_cast<uint64_t>(p.extent);
+    });
+    if (valid) return;
+    for_each_target([&](int down, int across, int64_t& index) {
+      if (!patch.has_inside(p.index, down, across) || !p.accept(index)) index = kAbsent;
+    });
+  }
+
+  /// IndexedProblem::table_offset without branches, so that the look-ups overlap, and with what the patch
+  /// shares worked out once. These instructions bound gather in half types.
+  template <bool kAlongRows>
+  __device__ __forceinline__ void find_in_matrix(const Operand& table, const Matrix& matrix,
+                                                 const Patch& patch) {
+    const AxisIndex& rows = table.index.rows;
+    const int shift = table.block_shift;
+    const uint32_t mask = table.block_size() - 1;
+    const auto own_cell = static_cast<uint32_t>((kAlongRows ? patch.col : patch.row) >> shift);
+    const uint32_t own_start = static_cast<uint32_t>(kAlongRows ? patch.col : patch.row) & mask;
+    const MaskWord* words = kAlongRows ? &rows.word(matrix.first_row_line, own_cell / kWordBits)
+                                       : &rows.word(matrix.first_row_line + own_cell, 0);
+    const int64_t origin = matrix.shift << (2 * shift);
+    for_each_target([&](int down, int across, int64_t& target) {
+      const auto cell = static_cast<uint32_t>(target >> shift);
+      const uint32_t in_block = static_cast<uint32_t>(target) & mask;
+      MaskWord word{};
+      if (target >= 0)
+        word = words[kAlongRows ? uint64_t{cell} * static_cast<uint32_t>(rows.words_per_line)
+                                : cell / kWordBits];
+      const int bit = static_cast<int>((kAlongRows ? own_cell : cell) % kWordBits);
+      const uint32_t offset =
+          kAlongRows ? (in_block << shift) + own_start + across : ((own_start + down) << shift) + in_block;
+      const int64_t found =
+          origin + offset + uint64_t{static_cast<uint32_t>(word.entry(bit))} * (1U << (2 * shift));
+      target = word.has(bit) ? found : kAbsent;
+    });
+  }
+
   template <class Index>
   __device__ __forceinline__ void load_indices(const IndexedProblem& p) {
 #pragma unroll

@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kRowThreads)
   if (blocks > 0)
     columns -= greater<int64_t>((int64_t{x.index.rows.cell_of[offsets[1] - 1] + 1} << shift) - x.cols, 0);
   const int own_row = static_cast<int>(threadIdx.x & (vectors - 1)) * kSize;
-  const int step = kRowThreads >> lowest_bit(vectors);
+  const int step = static_cast<int>(blockDim.x) >> lowest_bit(vectors);
 
   Vector<A, kSize> totals = Vector<A, kSize>::all(reducer.neutral());
   const auto load = [&](int64_t col) {
@@ -104,7 +104,8 @@ __global__ void __launch_bounds__(kRowThreads)
   __syncthreads();
   if (threadIdx.x >= vectors * kSize || first_row + threadIdx.x >= x.rows) return;
   A total = reducer.neutral();
-  for (const auto& of_warp : exchange) total = reducer(total, of_warp[threadIdx.x]);
+  for (uint32_t warp = 0; warp < blockDim.x / kWarpSize; ++warp)
+    total = reducer(total, exchange[warp][threadIdx.x]);
   static_cast<T*>(p.out)[batch * x.rows + first_row + threadIdx.x] = static_cast<T>(total);
 }
 
@@ -118,7 +119,11 @@ void launch_reduce(const Queue& queue, const ReduceProblem& p) {
   const int vectors_per_block = p.x.block_size() / Vector<T>::kSize;
   const int vectors = lesser(vectors_per_block, kLineVectors);
   const int64_t thread_blocks = p.batches * p.x.index.rows.lines * (vectors_per_block / vectors);
-  launch<reduce_across_kernel<T, kReduction>>(queue, thread_blocks, kRowThreads, 0, p, vectors);
+  // Short rows get fewer threads, whose final exchange would otherwise cost as much as their loads.
+  const int64_t mean_vectors = p.x.index.nnz() * p.x.block_size() * vectors_per_block / thread_blocks;
+  const auto threads = std::bit_floor(static_cast<uint32_t>(
+      clamped<int64_t>(mean_vectors / (2 * kVectorsPerLane), 2 * kWarpSize, kRowThreads)));
+  launch<reduce_across_kernel<T, kReduction>>(queue, thread_blocks, static_cast<int>(threads), 0, p, vectors);
 }
 
 }  // namespace

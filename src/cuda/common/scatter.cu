@@ -21,7 +21,7 @@ __device__ float unordered(uint32_t key) {
 }
 
 template <class E, Send kSend, bool kAlongBatch>
-__global__ void __launch_bounds__(kPatchThreads)
+__global__ void __launch_bounds__(kPatchThreads, 3)
     scatter_kernel(const __grid_constant__ IndexedProblem p, const Tiling tiling, void* table) {
   if (global_thread() >= tiling.patches) return;
   const IndexedPatch<kAlongBatch> patch(p, tiling);
