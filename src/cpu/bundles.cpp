@@ -14,7 +14,9 @@ int64_t padded_cols(const Operand& operand) {
 }  // namespace
 
 Bundles::Bundles(const IndexedProblem& problem, TileShape across)
-    : problem_(problem), slot_shift_(problem.axis == IndexedAxis::kBatch ? 0 : problem.table.block_shift) {
+    : problem_(problem),
+      element_bytes_(element_size(problem.dtype)),
+      slot_shift_(problem.axis == IndexedAxis::kBatch ? 0 : problem.table.block_shift) {
   const Operand& index = problem.index;
   const int64_t side = lesser(index.block_size(), problem.table.block_size());
   const auto tile_of = [&](const Operand& operand) {

@@ -6,6 +6,7 @@
 #include <cstddef>
 
 #include "core/indexed_problem.h"
+#include "cpu/rectangles.h"
 #include "cpu/tasks.h"
 
 namespace brickwork::cpu {
@@ -22,6 +23,8 @@ struct TileShape {
 struct IndexTile {
   int64_t offset;
   TileShape inside;
+  /// The offset of the tile to prefetch.
+  int64_t upcoming;
 };
 
 /// Where the table's tile for one stretch of the axis lies. Offsets into it are masked, which takes those of
@@ -30,7 +33,7 @@ struct TileSlot {
   std::byte* data;
   int64_t offset_mask;
 };
-constexpr int64_t kStandInElements = 256;
+constexpr int64_t kStandInElements = 1024;
 
 class Bundles {
  public:
@@ -69,13 +72,19 @@ class Bundles {
   template <class Visit>
   void for_each_index_tile(const Coordinates& bundle, const Visit& visit) const {
     const Operand& index = problem_.index;
+    // Each tile is held back until the next is known.
+    IndexTile held{kAbsent};
     for_each_tile(index, bundle, fibre_batches_, fibre_batch_step_, [&](int64_t slot, int64_t offset) {
+      held.upcoming = offset;
+      if (held.offset != kAbsent) visit(held);
       const int64_t row = problem_.axis == IndexedAxis::kRows ? slot << index.block_shift : bundle.row;
       const int64_t col = problem_.axis == IndexedAxis::kCols ? slot << index.block_shift : bundle.col;
-      visit(IndexTile{offset,
-                      {clamped<int64_t>(index.rows - row, 0, index_tile_.rows),
-                       clamped<int64_t>(index.cols - col, 0, index_tile_.cols)}});
+      held = {offset,
+              {clamped<int64_t>(index.rows - row, 0, index_tile_.rows),
+               clamped<int64_t>(index.cols - col, 0, index_tile_.cols)},
+              offset};
     });
+    if (held.offset != kAbsent) visit(held);
   }
 
   /// Calls `visit(slot, offset)` for the stored tiles of the table.
@@ -105,7 +114,13 @@ class Bundles {
     const TileShape inside = tile.inside;
     const Index* indices = static_cast<const Index*>(problem_.index.data) + tile.offset;
     for (int64_t row = 0; row < inside.rows; ++row, indices += stride) {
+      const int64_t upcoming = tile.upcoming + row * stride;
+      prefetch_run(static_cast<const std::byte*>(problem_.index.data) + upcoming * sizeof(Index),
+                   inside.cols * sizeof(Index));
+      prefetch_run(static_cast<const std::byte*>(problem_.elements) + upcoming * element_bytes_,
+                   inside.cols * element_bytes_);
       int64_t own = row * row_step;
+#pragma GCC unroll 2
       for (int64_t col = 0; col < inside.cols; ++col, own += col_step) {
         const int64_t value = indices[col];
         if (static_cast<uint64_t>(value) >= extent) [[unlikely]] {
@@ -148,6 +163,7 @@ class Bundles {
   }
 
   const IndexedProblem& problem_;
+  int64_t element_bytes_;
   TileShape index_tile_;
   TileShape table_tile_;
   /// From a coordinate along the axis to its slot.

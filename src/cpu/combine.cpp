@@ -5,6 +5,7 @@
 #include "cpu/memory_tasks.h"
 #include "cpu/rectangles.h"
 #include "cpu/scalars.h"
+#include "cpu/stored_blocks.h"
 #include "cpu/tasks.h"
 
 namespace brickwork::cpu {
@@ -29,9 +30,9 @@ void combine_scalars(const CombineTile& tile, int side, int64_t out_stride, cons
   }
 }
 
-CombineKernel choose_kernel(CpuTier tier, DType dtype, Arithmetic arithmetic) {
+CombineKernel choose_kernel(CpuTier tier, DType dtype, Arithmetic arithmetic, int side) {
   if (is_float(dtype))
-    return with_tier(tier, [&]<CpuTier kTier>() { return combine_kernel<kTier>(dtype, arithmetic); });
+    return with_tier(tier, [&]<CpuTier kTier>() { return combine_kernel<kTier>(dtype, arithmetic, side); });
   return with_non_float_type(dtype, [&]<class T>() -> CombineKernel {
     if (arithmetic == Arithmetic::kAdd) return &combine_scalars<T, Arithmetic::kAdd>;
     if (arithmetic == Arithmetic::kSubtract) return &combine_scalars<T, Arithmetic::kSubtract>;
@@ -60,13 +61,10 @@ class Combiner {
         y_(problem.y),
         out_(problem.out),
         bytes_(element_size(problem.dtype)),
-        kernel_(choose_kernel(tier, problem.dtype, problem.arithmetic)),
-        pack_(with_bits_type(bytes_, []<class T>() { return &pack_tile<sizeof(T)>; })) {
-    for (const Operand* operand : {&x_, &y_, &out_}) {
-      if (operand->sparse) side_ = lesser(side_, operand->block_size());
-    }
-    tile_bytes_ = int64_t{side_} * side_ * bytes_;
-  }
+        side_(lesser(lesser(largest_side(x_), largest_side(y_)), largest_side(out_))),
+        tile_bytes_(int64_t{side_} * side_ * bytes_),
+        kernel_(choose_kernel(tier, problem.dtype, problem.arithmetic, side_)),
+        pack_(with_bits_type(bytes_, []<class T>() { return &pack_tile<sizeof(T)>; })) {}
 
   void run(const Queue& queue) const {
     const int64_t tile_elements = int64_t{side_} * side_;
@@ -88,6 +86,9 @@ class Combiner {
     int64_t cols;
   };
 
+  static int largest_side(const Operand& operand) {
+    return operand.sparse ? lesser(operand.block_size(), kMaxTileSide) : kMaxTileSide;
+  }
   static bool runs_along_rows(int64_t col_stride) { return col_stride == 0 || col_stride == 1; }
 
   BW_HOST_DEVICE TileSource source(const Operand& operand, const Matrix& matrix, int64_t row,
@@ -105,11 +106,12 @@ class Combiner {
   void find_tiles(int64_t first, int64_t count, Tile* tiles) const {
     const int across_shift = out_.block_shift - lowest_bit(side_);
     const int64_t across_mask = (int64_t{1} << across_shift) - 1;
+    StoredBlocks blocks(out_);
     int64_t batch = -1;
     Matrix x;
     Matrix y;
     for (int64_t number = first; number < first + count; ++number) {
-      const StoredBlock block = out_.stored_block(number >> (2 * across_shift));
+      const StoredBlock block = blocks.at(number >> (2 * across_shift));
       if (block.batch != batch) {
         batch = block.batch;
         x = x_.matrix(batch);
@@ -164,10 +166,10 @@ class Combiner {
   const Operand& y_;
   const Operand& out_;
   int bytes_;
+  int side_;
+  int64_t tile_bytes_;
   CombineKernel kernel_;
   decltype(&pack_tile<1>) pack_;
-  int side_ = kMaxTileSide;
-  int64_t tile_bytes_ = 0;
 };
 
 }  // namespace

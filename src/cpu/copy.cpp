@@ -4,6 +4,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/rectangles.h"
+#include "cpu/stored_blocks.h"
 #include "cpu/tasks.h"
 
 namespace brickwork::cpu {
@@ -152,8 +153,9 @@ class Copier {
     const int64_t size = out_.block_size();
     const int band_shift = out_.block_shift - lowest_bit(side_);
     CopyPipeline<kBytes> pipeline(side_);
+    StoredBlocks blocks(out_);
     for (int64_t band = first; band < last; ++band) {
-      const StoredBlock block = out_.stored_block(band >> band_shift);
+      const StoredBlock block = blocks.at(band >> band_shift);
       const int64_t row = block.block_row * size + ((band * side_) & (size - 1));
       const int64_t col = block.block_col * size;
       const Corner to =

@@ -4,6 +4,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/memory_tasks.h"
+#include "cpu/stored_blocks.h"
 #include "cpu/tasks.h"
 
 namespace brickwork::cpu {
@@ -98,9 +99,10 @@ void write_blocks(const BlockMapProblem& problem, SumKernel sum, int64_t first, 
   CellCursor cells(source.cells);
   CellCursor term_cells(source.terms);
   BlockCursor blocks[kCursors];
+  StoredBlocks out_blocks(problem.out);
   RunWriter runs;
   for (int64_t number = first; number < last; ++number) {
-    const StoredBlock block = problem.out.stored_block(number);
+    const StoredBlock block = out_blocks.at(number);
     const int64_t cell = cells(
         (block.batch * source.out_block_rows + block.block_row) * source.out_block_cols + block.block_col);
     int64_t count = 0;

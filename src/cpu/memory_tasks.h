@@ -27,7 +27,7 @@ template <CpuTier kTier>
 void reduce_task(const ReduceProblem& problem, const RowStrip& strip);
 /// For float dtypes.
 template <CpuTier kTier>
-CombineKernel combine_kernel(DType dtype, Arithmetic arithmetic);
+CombineKernel combine_kernel(DType dtype, Arithmetic arithmetic, int side);
 /// Adds `count` blocks, at least one, in their order.
 template <CpuTier kTier>
 void sum_blocks_task(DType dtype, const std::byte* const* blocks, int64_t count, int64_t bytes,

@@ -43,8 +43,9 @@ class StripReducer {
 
   BW_HOST_DEVICE static V join(V a, V b) {
     if constexpr (kMax) {
-      const V larger = a > b ? a : b;
-      return a == a ? larger : a;  // NOLINT(misc-redundant-expression): false for NaN.
+      // The comparison keeps a NaN in `a`, and a lane of all ones is a NaN too.
+      const auto is_nan = b != b;  // NOLINT(misc-redundant-expression)
+      return bits_as<V>(bits_as<decltype(is_nan)>(b > a ? b : a) | is_nan);
     } else {
       return a + b;
     }
@@ -68,7 +69,9 @@ class StripReducer {
       V part = neutral();
       for (int run = 0; run < whole; run += kRun) {
         __builtin_prefetch(upcoming + run, 0, 2);
-        for (int col = 0; col < kRun; col += kLanes) part = join(part, load(strip + run + col));
+        V values = load(strip + run);
+        for (int col = kLanes; col < kRun; col += kLanes) values = join(values, load(strip + run + col));
+        part = join(part, values);
       }
       for (int col = whole; col < cols; col += kLanes) {
         const V inside = lane_numbers(std::make_integer_sequence<int, kLanes>{});
@@ -83,13 +86,20 @@ class StripReducer {
     const int64_t size = size_;
     const int rows = rows_;
     for (int first = 0; first < cols; first += kRun) {
-      const int last = lesser(first + kRun, cols);
       for (int row = 0; row < rows; row += kLanes) {
+        const T* run = strip + first * size + row;
+        for (int at = 0; at < kRun * kLanes; at += 64 / sizeof(T))
+          __builtin_prefetch(upcoming + first * size + row * kRun + at, 0, 2);
         V part = neutral();
-#pragma GCC unroll 4
-        for (int col = first; col < last; ++col) {
-          __builtin_prefetch(upcoming + col * size + row, 0, 2);
-          part = join(part, load(strip + col * size + row));
+        if (cols - first >= kRun) {
+          V other = neutral();
+          for (int col = 0; col < kRun; col += 2, run += 2 * size) {
+            part = join(part, load(run));
+            other = join(other, load(run + size));
+          }
+          part = join(part, other);
+        } else {
+          for (int col = first; col < cols; ++col, run += size) part = join(part, load(run));
         }
         totals_[row / kLanes] = join(totals_[row / kLanes], part);
       }
