@@ -87,6 +87,14 @@ TEST_P(Combine, OuterSumsAtEveryBlockSize) {
   }
 }
 
+// Large enough for several threads, and for several tasks on each.
+TEST_P(Combine, ManyBlocks) {
+  check({.shape = {3, 250, 300},
+         .y = {{.block = 16, .transposed = true}},
+         .out = {.block = 16, .density = 0.8},
+         .x_shares_layout = true});
+}
+
 TEST_P(Combine, BetweenBlockSizes) {
   for (const int x : {16, 64, 256}) {
     for (const int out : {16, 32, 128}) {

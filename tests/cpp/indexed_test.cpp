@@ -233,11 +233,11 @@ TEST_P(Indexed, IrregularMemory) {
 TEST_P(Indexed, DeterministicSumsRepeatBitForBit) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat32, DType::kFloat64, DType::kComplex64}) {
     for (const int axis : {-1, -2, -3}) {
-      check_reproducible({.shape = {12, 96, 128},
+      check_reproducible({.shape = {10, 96, 96},
                           .axis = axis,
                           .dtype = dtype,
                           .table = {.block = 32, .density = 1},
-                          .index = {.block = 32, .density = 0.8},
+                          .index = {.block = 32, .density = 0.9},
                           .indices = [&](const Place&) { return random.below(2); }});
     }
   }

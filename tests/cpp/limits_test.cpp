@@ -67,8 +67,7 @@ TEST_P(CopyLimits, EveryAxis) {
 }
 
 TEST_P(ReduceLimits, EveryAxis) {
-  // Both axes are reduced, so many block rows stand for many block columns too.
-  for (const Dims& shape : {Dims{kMany, 1, 2}, Dims{kLong, 1}})
+  for (const Dims& shape : {Dims{kMany, 1, 2}, Dims{kLong, 1}, Dims{1, kLong}})
     check({.shape = shape, .dtype = DType::kBFloat16, .x = {.block = 16, .density = kDensity}});
 }
 
@@ -102,8 +101,8 @@ TEST_P(IndexedLimits, EveryAxis) {
   const Storage sparse{.block = 16, .density = 0.002};
   for (const Dims& shape : {Dims{kMany, 1, 2}, Dims{1, kLong, 1}, Dims{1, 1, kLong}}) {
     const int longest = std::ranges::max_element(shape) - shape.begin();
-    for (const int axis : {longest, (longest + 1) % 3}) {
-      // An index that points to its own place meets the last block of the table.
+    // Many fibres, and then long ones. An index that points to its own place meets the table's last block.
+    for (const int axis : {(longest + 1) % 3, longest}) {
       const auto own_place = [axis](const Place& at) { return std::array{at.matrix, at.row, at.col}[axis]; };
       check({.shape = shape,
              .axis = axis,

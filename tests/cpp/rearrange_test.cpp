@@ -131,6 +131,11 @@ TEST_P(Rearrange, GradientsKeepNanAndInfinities) {
            .gradient = Draw::kSpecial});
 }
 
+// Large enough for several threads, and for several tasks on each.
+TEST_P(Rearrange, ManyBlocks) {
+  check({.how = How::split(4), .shape = {2, 256, 512}, .x = {.block = 16, .density = 0.7}});
+}
+
 TEST_P(Rearrange, HalfGradientsDoNotSaturate) {
   // Adding one stops changing a bfloat16 at 256, and a float16 at 2048.
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {

@@ -36,8 +36,7 @@ void CombineTest::check(const CombineCase& test) {
   int64_t matrix = -1;
   int64_t x_matrix = 0;
   int64_t y_matrix = 0;
-  out.for_each([&](const Place& place, const std::byte*) {
-    if (out.is_padding(place)) return;
+  out.for_each_inside([&](const Place& place, const std::byte*) {
     if (place.matrix != matrix) {
       matrix = place.matrix;
       x_matrix = broadcast_index(batch_of(x.shape()), batch, matrix);

@@ -20,8 +20,7 @@ void CopyTest::check(const CopyCase& test) {
   copy(x.view(), out.view(), test.has_fill ? fill.data() : nullptr, poisoned_context());
 
   Elements expected(test.shape.product());
-  out.for_each([&](const Place& place, const std::byte*) {
-    if (out.is_padding(place)) return;
+  out.for_each_inside([&](const Place& place, const std::byte*) {
     const Place from{test.x_batch ? broadcast_index(x_batch, batch, place.matrix) : place.matrix, place.row,
                      place.col};
     expected[out.index(place)] = x.has(from) ? values[x.index(from)] : fill;

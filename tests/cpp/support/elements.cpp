@@ -53,8 +53,8 @@ double draw_summable(DType dtype, int64_t terms, Random& random) {
 Elements host_elements(Operand& operand) {
   const int bytes = element_size(operand.dtype());
   Elements stored(operand.shape().product());
-  operand.for_each([&](const Place& place, const std::byte* address) {
-    if (!operand.is_padding(place)) stored[operand.index(place)] = read_element(address, bytes);
+  operand.for_each_inside([&](const Place& place, const std::byte* address) {
+    stored[operand.index(place)] = read_element(address, bytes);
   });
   return stored;
 }
@@ -120,18 +120,16 @@ std::vector<int64_t> ranks_in_rows(const Elements& elements, DType dtype, int64_
   return ranks;
 }
 
-Sums::Sums(DType dtype, int64_t count)
-    : dtype_(dtype), wide_(is_integral(dtype) ? dtype : DType::kComplex128), sums_(count) {}
-
 void Sums::add(int64_t at, const Element& term) {
-  sums_[at] = compute(Arithmetic::kAdd, wide_, sums_[at],
-                      wide_ == dtype_ ? term : element_of(wide_, number_of(dtype_, term)));
+  Element& sum = sums_[at];
+  sum = is_integral(dtype_) ? compute(Arithmetic::kAdd, dtype_, sum, term)
+                            : std::bit_cast<Element>(std::bit_cast<Number>(sum) + number_of(dtype_, term));
 }
 
 Elements Sums::rounded() const {
   Elements result = sums_;
   for (Element& sum : result) {
-    if (wide_ != dtype_ && (sum[0] | sum[1]) != 0) sum = element_of(dtype_, number_of(wide_, sum));
+    if (!is_integral(dtype_) && (sum[0] | sum[1]) != 0) sum = element_of(dtype_, std::bit_cast<Number>(sum));
   }
   return result;
 }
@@ -163,9 +161,8 @@ Element draw_element(Draw draw, DType dtype, int64_t terms, Random& random) {
 
 Elements fill_elements(Operand& operand, const std::function<Element(const Place&)>& element) {
   const int bytes = element_size(operand.dtype());
-  operand.for_each([&](const Place& place, std::byte* address) {
-    if (!operand.is_padding(place)) std::memcpy(address, element(place).data(), bytes);
-  });
+  operand.for_each_inside(
+      [&](const Place& place, std::byte* address) { std::memcpy(address, element(place).data(), bytes); });
   operand.upload();
   return host_elements(operand);
 }

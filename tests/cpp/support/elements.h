@@ -50,13 +50,13 @@ std::vector<int64_t> ranks_in_rows(const Elements& elements, DType dtype, int64_
 /// Sums in a type that is wide enough to be exact.
 class Sums {
  public:
-  Sums(DType dtype, int64_t count);
+  Sums(DType dtype, int64_t count) : dtype_(dtype), sums_(count) {}
   void add(int64_t at, const Element& term);
   Elements rounded() const;
 
  private:
   DType dtype_;
-  DType wide_;
+  /// Numbers, unless the dtype is integral.
   Elements sums_;
 };
 

@@ -124,8 +124,7 @@ class Indexing {
     int64_t matrix_step = 0;
     for (int axis = -3; axis >= axis_; --axis)
       matrix_step = axis == -3 ? 1 : matrix_step * test_.shape[axis + 1];
-    index_.for_each([&](const Place& place, const std::byte* address) {
-      if (index_.is_padding(place)) return;
+    index_.for_each_inside([&](const Place& place, const std::byte* address) {
       if (std::exchange(matrix, place.matrix) != place.matrix) first_matrix = table_matrix(matrix);
       const int64_t value = bytes == 8 ? read_as<int64_t>(address) : read_as<std::int32_t>(address);
       if (value < 0 || value >= extent) {

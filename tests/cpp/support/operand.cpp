@@ -95,6 +95,7 @@ void Operand::list_runs() {
   run_length_ = stored_shape_[-1];
   run_step_ = strides_[-1] * bytes;
   runs_.clear();
+  runs_.reserve(batch_of(stored_shape_).product() * stored_shape_[-2]);
   const auto add_rows = [&](int64_t matrix, int64_t first_row, int64_t col, int64_t offset) {
     for (int64_t i = 0; i < stored_shape_[-2]; ++i) {
       const Place first =
@@ -127,9 +128,8 @@ void Operand::list_runs() {
 
 Values Operand::values() {
   Values result(shape_.product());
-  for_each([&](const Place& place, const std::byte* address) {
-    if (!is_padding(place)) result[index(place)] = decode(dtype_, address);
-  });
+  for_each_inside(
+      [&](const Place& place, const std::byte* address) { result[index(place)] = decode(dtype_, address); });
   return result;
 }
 

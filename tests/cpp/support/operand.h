@@ -75,20 +75,22 @@ class Operand {
   /// Calls `visit(place, address)` for every element of the host's copy, padding included.
   template <class Visit>
   void for_each(const Visit& visit) {
+    for (const Run& run : runs_) visit_run(run, run_length_, visit);
+  }
+
+  /// The same without the padding.
+  template <class Visit>
+  void for_each_inside(const Visit& visit) {
     for (const Run& run : runs_) {
-      Place place = run.first;
-      int64_t& along = storage_.transposed ? place.row : place.col;
-      std::byte* address = host_.data<std::byte>() + run.offset;
-      for (int64_t i = 0; i < run_length_; ++i, ++along, address += run_step_) visit(place, address);
+      const int64_t left = storage_.transposed ? rows_ - run.first.row : cols_ - run.first.col;
+      if (!is_padding(run.first)) visit_run(run, std::min(left, run_length_), visit);
     }
   }
 
   /// Stores about `value(place)` outside the padding and uploads it. Returns what was stored, 0 where absent.
   template <class Value>
   Values fill(const Value& value) {
-    for_each([&](const Place& place, std::byte* address) {
-      if (!is_padding(place)) encode(dtype_, value(place), address);
-    });
+    for_each_inside([&](const Place& place, std::byte* address) { encode(dtype_, value(place), address); });
     upload();
     return values();
   }
@@ -111,6 +113,14 @@ class Operand {
     Place first;
     int64_t offset;
   };
+
+  template <class Visit>
+  void visit_run(const Run& run, int64_t length, const Visit& visit) {
+    Place place = run.first;
+    int64_t& along = storage_.transposed ? place.row : place.col;
+    std::byte* address = host_.data<std::byte>() + run.offset;
+    for (int64_t i = 0; i < length; ++i, ++along, address += run_step_) visit(place, address);
+  }
 
   void build_layout(Random& random);
   void allocate();

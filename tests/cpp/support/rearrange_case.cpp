@@ -92,8 +92,8 @@ void RearrangeTest::check(const RearrangeCase& test) {
   const Elements values = fill_elements(x, Draw::kAnyBits, 0, random);
   rearrange(test.how, x.view().values, x.layout(), out.view().values, out.layout(), poisoned_context());
   Elements expected(shape.product());
-  out.for_each([&](const Place& place, const std::byte*) {
-    if (!out.is_padding(place)) expected[out.index(place)] = values[x.index(definition.source_of(place))];
+  out.for_each_inside([&](const Place& place, const std::byte*) {
+    expected[out.index(place)] = values[x.index(definition.source_of(place))];
   });
   EXPECT_TRUE(holds_elements(out, expected, Match::kBits)) << describe(test);
   if (is_integral(test.dtype)) return;
@@ -105,8 +105,8 @@ void RearrangeTest::check(const RearrangeCase& test) {
   rearrange_backward(test.how, grad.view().values, grad.layout(), grad_x.view().values, x.layout(),
                      poisoned_context());
   Sums sums(test.dtype, test.shape.product());
-  grad.for_each([&](const Place& place, const std::byte*) {
-    if (!grad.is_padding(place)) sums.add(x.index(definition.source_of(place)), grads[grad.index(place)]);
+  grad.for_each_inside([&](const Place& place, const std::byte*) {
+    sums.add(x.index(definition.source_of(place)), grads[grad.index(place)]);
   });
   EXPECT_TRUE(holds_elements(grad_x, sums.rounded(), Match::kValue)) << "the gradient of " << describe(test);
 }

@@ -14,8 +14,7 @@ void ReduceTest::check(const ReduceCase& test) {
     shape.push_back(length);
     Sums sums(dtype, shape.product());
     Elements maxima(shape.product(), element_of(dtype, -kInfinity));
-    x.for_each([&](const Place& place, const std::byte*) {
-      if (x.is_padding(place)) return;
+    x.for_each_inside([&](const Place& place, const std::byte*) {
       const int64_t at = place.matrix * length + (axis == -1 ? place.row : place.col);
       sums.add(at, values[x.index(place)]);
       maxima[at] = maximum(dtype, maxima[at], values[x.index(place)]);
