@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 
 class BlksprsTensor(Tensor):
@@ -26,8 +28,19 @@ class BlksprsTensor(Tensor):
         """`BlksprsTensor(tensor)`, or `tensor` itself while Dynamo traces."""
         return tensor if is_dynamo_compiling() else BlksprsTensor(tensor)
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling() or not _is_alias_check_active():
+            return super().__torch_function__(func, types, args, kwargs)
+        with _pop_mode_temporarily():
+            return super().__torch_function__(func, types, args, kwargs)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"BlksprsTensor({plain(self)!r})"
+
+    def __format__(self, format_spec: str) -> str:
+        # PyTorch formats a scalar, such as a loss, as a number only if its class is exactly Tensor.
+        return format(self.item(), format_spec) if self.dim() == 0 else super().__format__(format_spec)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> BlksprsTensor:
         copy = compressed(deepcopy(plain(self).detach(), memo))
@@ -39,6 +52,14 @@ class BlksprsTensor(Tensor):
 
 
 torch.serialization.add_safe_globals([BlksprsTensor])
+
+
+def _is_alias_check_active() -> bool:
+    """PyTorch 2.11 first runs each compiled graph in a mode that fails on subclasses such as ours."""
+    return (
+        _len_torch_dispatch_stack() != 0
+        and type(_get_current_dispatch_mode()).__name__ == "_AnalyzeCustomOpInputOutputMode"
+    )
 
 
 def plain(tensor: Tensor) -> Tensor:

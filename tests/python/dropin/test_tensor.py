@@ -30,6 +30,7 @@ def test_torch_operations_keep_the_class():
 def test_repr():
     source = torch.arange(4.0).view(2, 2)
     assert repr(bs.BlksprsTensor(source)) == str(bs.BlksprsTensor(source)) == f"BlksprsTensor({source!r})"
+    assert f"{bs.BlksprsTensor(source).sum():.2f}" == "6.00"
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
