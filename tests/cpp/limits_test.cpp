@@ -136,6 +136,20 @@ TEST_P(MatmulLimits, OffsetsPast31Bits) {
   }
 }
 
+TEST_P(CombineLimits, OffsetsPast31Bits) {
+  constexpr int64_t kFar = (int64_t{1} << 31) + 64;
+  const Dims shape = {2, 16, 16};
+  const Tensor memory({kFar + 256}, DType::kUInt8, device());
+  const TensorView far{memory.view().data, DType::kUInt8, device(), shape, {kFar, 16, 1}};
+  Operand x(shape, DType::kUInt8, {}, device(), random);
+  Operand out(shape, DType::kUInt8, {.block = 16, .density = 1}, device(), random);
+  Elements doubled = fill_elements(x, Draw::kAnyBits, 0, random);
+  for (Element& element : doubled) element = compute(Arithmetic::kAdd, DType::kUInt8, element, element);
+  copy(x.view(), far);
+  combine(Arithmetic::kAdd, far, far, out.view().values, out.layout());
+  EXPECT_TRUE(holds_elements(out, doubled, Match::kBits));
+}
+
 INSTANTIATE_TEST_SUITE_P(, MatmulLimits, testing::ValuesIn(all_tiers()), tier_name);
 INSTANTIATE_TEST_SUITE_P(, SoftmaxLimits, testing::ValuesIn(all_tiers()), tier_name);
 INSTANTIATE_TEST_SUITE_P(, CopyLimits, testing::ValuesIn(all_tiers()), tier_name);

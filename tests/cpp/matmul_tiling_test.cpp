@@ -34,6 +34,21 @@ TEST_P(MatmulTiling, ManyBlockRowsPerTile) {
   }
 }
 
+// A factor with a full layout takes the place of a dense one.
+TEST_P(MatmulTiling, FullLayouts) {
+  for (const int block : {16, 32, 64}) {
+    for (int transposed = 0; transposed < kArrangements; ++transposed) {
+      const int sparse = kSparseA | kSparseB | (random.below(2) == 0 ? kSparseOut : 0);
+      for (const int64_t matrices : {1, 30}) {
+        MatmulCase test = batch_of(matrices, 264, 72, 264);
+        test.arrange(sparse, transposed, block, matrices == 1 ? 0.2 : 0.7);
+        (random.below(2) == 0 ? test.a : test.b).blocks = [](int64_t, int64_t, int64_t) { return true; };
+        check(test);
+      }
+    }
+  }
+}
+
 TEST_P(MatmulTiling, SparseOutputsOfEveryDensity) {
   for (const int block : {16, 32, 64}) {
     for (const double density : {0.04, 0.4, 0.95}) {

@@ -188,11 +188,10 @@ testing::AssertionResult holds_elements(Operand& operand, const Elements& expect
     if (actual[0] == wanted[0] && actual[1] == wanted[1]) return;
     const Number a = number_of(dtype, actual);
     const Number b = number_of(dtype, wanted);
-    if (!same_value(a.real(), b.real())) {
-      mismatches.add(place, a.real(), b.real());
-    } else if (!same_value(a.imag(), b.imag())) {
+    const bool needs_bits = match == Match::kBits || is_integral(dtype) || operand.is_padding(place);
+    if (!same_value(a.imag(), b.imag())) {
       mismatches.add(place, a.imag(), b.imag());
-    } else if (match == Match::kBits || is_integral(dtype) || operand.is_padding(place)) {
+    } else if (needs_bits || !same_value(a.real(), b.real())) {
       mismatches.add(place, a.real(), b.real());
     }
   });
