@@ -41,8 +41,8 @@ void reduce(Reduction reduction, const BlockView& x, int axis, const TensorView&
 enum class Arithmetic : std::uint8_t { kAdd, kSubtract, kMultiply, kDivide };
 
 /// Fills the values `out` of `layout` with x + y, x - y, x * y or x / y. An operand is sparse, with 0 for its
-/// absent blocks, or dense; a dense one broadcasts along rows and columns too. Takes every dtype, but only
-/// floats divide and bools do not subtract; integers wrap around, and bools add as OR.
+/// absent blocks, or dense; a dense one broadcasts along rows and columns too. Takes every dtype, but
+/// integers do not divide and bools do not subtract; integers wrap around, and bools add as OR.
 void combine(Arithmetic arithmetic, const BlockView& x, const BlockView& y, const TensorView& out,
              const LayoutView& layout, const Context& context = {});
 

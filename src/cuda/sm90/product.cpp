@@ -63,6 +63,42 @@ int64_t count_slots(const Operand& out) {
          (out.index.source_nnz << out.block_shift) / kPanelWide;
 }
 
+ProductParams make_params(const char* op, const ProductProblem& p, const ProductPlan& plan) {
+  const bool strips = plan.schedule == Schedule::kStrips;
+  const int block = 1 << p.block_shift;
+  const int depth = p.b.sparse && !strips ? lesser(block, kUnit) : kUnit;
+  const int patch_narrow = strips ? kMaxNarrow : plan.narrow;
+  // A short wide side leaves more room for stages.
+  const auto short_wide =
+      static_cast<int>(std::bit_ceil(static_cast<uint64_t>(round_up(p.a.rows, greater(block, kUnit)))));
+  const int wide = lesser(strips ? kStripWide : kPanelWide, short_wide);
+  const bool wide_in_blocks = p.a.sparse || plan.schedule == Schedule::kGathered;
+  const int wide_depth = p.a.sparse ? lesser(block, kUnit) : depth;
+  const int dense_cell_elements = block * (p.a.col_stride == 1 ? 1 : kUnit);
+
+  ProductParams params{
+      .wide = make_input(op, p.a, wide_in_blocks ? lesser(block, kMaxNarrow) : wide, wide_depth),
+      .narrow = make_input(op, p.b.transposed(), plan.narrow, strips ? block : depth),
+      .out = make_output(op, p.out, patch_narrow),
+      .schedule = plan.schedule,
+      .mma_narrow = plan.narrow,
+      .depth = depth,
+      .block_shift = p.block_shift,
+      .terms = p.terms,
+      .order = order_tiles(p.out, plan),
+      .slots = static_cast<uint32_t>(count_slots(p.out)),
+      .tiles = static_cast<uint32_t>(count_tiles(p, plan)),
+      .narrow_offset = wide * depth * kElementBytes,
+      .patch_bytes = kUnit * patch_narrow * kElementBytes,
+      .wide_cell_bytes = (p.a.sparse ? wide * block : dense_cell_elements) * kElementBytes,
+      .wide_unit_bytes = kUnit * wide_depth * kElementBytes};
+  const int narrow_bytes = (strips ? kStripNarrow : plan.narrow) * depth * kElementBytes;
+  params.stage_bytes = static_cast<int>(round_up(params.narrow_offset + narrow_bytes, kStageAlignment));
+  params.stages = lesser(kMaxStages, (shared_budget(plan.blocks_per_multiprocessor) - params.shared_bytes()) /
+                                         params.stage_bytes);
+  return params;
+}
+
 }  // namespace
 
 int64_t count_tiles(const ProductProblem& p, const ProductPlan& plan) {
@@ -74,36 +110,7 @@ int64_t count_tiles(const ProductProblem& p, const ProductPlan& plan) {
 }
 
 void product(const Queue& queue, const ProductProblem& problem, const ProductPlan& plan) {
-  const ProductProblem p = plan.transposed ? problem.transposed() : problem;
-  const bool strips = plan.schedule == Schedule::kStrips;
-  const int block = 1 << p.block_shift;
-  const int depth = p.b.sparse && !strips ? lesser(block, kUnit) : kUnit;
-  const int patch_narrow = strips ? kMaxNarrow : plan.narrow;
-  // A short wide side leaves more room for stages.
-  const auto short_wide =
-      static_cast<int>(std::bit_ceil(static_cast<uint64_t>(round_up(p.a.rows, greater(block, kUnit)))));
-  const int wide = lesser(strips ? kStripWide : kPanelWide, short_wide);
-  const bool wide_in_blocks = p.a.sparse || plan.schedule == Schedule::kGathered;
-
-  ProductParams params{
-      .wide = make_input(queue.op, p.a, wide_in_blocks ? lesser(block, kMaxNarrow) : wide, depth),
-      .narrow = make_input(queue.op, p.b.transposed(), plan.narrow, strips ? block : depth),
-      .out = make_output(queue.op, p.out, patch_narrow),
-      .schedule = plan.schedule,
-      .mma_narrow = plan.narrow,
-      .depth = depth,
-      .block_shift = p.block_shift,
-      .terms = p.terms,
-      .order = order_tiles(p.out, plan),
-      .slots = static_cast<uint32_t>(count_slots(p.out)),
-      .tiles = static_cast<uint32_t>(count_tiles(p, plan)),
-      .narrow_offset = wide * depth * kElementBytes,
-      .patch_bytes = kUnit * patch_narrow * kElementBytes};
-  const int narrow_bytes = (strips ? kStripNarrow : plan.narrow) * depth * kElementBytes;
-  params.stage_bytes = static_cast<int>(round_up(params.narrow_offset + narrow_bytes, kStageAlignment));
-  params.stages = lesser(kMaxStages, (shared_budget(plan.blocks_per_multiprocessor) - params.shared_bytes()) /
-                                         params.stage_bytes);
-
+  ProductParams params = make_params(queue.op, plan.transposed ? problem.transposed() : problem, plan);
   const uint32_t resident = device_facts(queue.device.index).multiprocessors * plan.blocks_per_multiprocessor;
   params.thread_blocks = static_cast<int>(lesser(params.tiles, resident));
   Buffer counter;
@@ -112,7 +119,7 @@ void product(const Queue& queue, const ProductProblem& problem, const ProductPla
     params.counter = static_cast<uint32_t*>(counter.get());
     clear(queue, params.counter, sizeof(uint32_t));
   }
-  if (p.dtype == DType::kFloat16) {
+  if (problem.dtype == DType::kFloat16) {
     launch_product<DType::kFloat16>(queue, params);
   } else {
     launch_product<DType::kBFloat16>(queue, params);

@@ -17,7 +17,7 @@ enum class Schedule : std::uint8_t {
   kPanels,
   /// The same, but the wide side gathers the output's stored blocks along one line.
   kGathered,
-  /// 128 wide by 256: each load of the dense wide side serves several lines of a sparse narrow side.
+  /// 128 wide by 256: each load of a full wide side serves several lines of a sparse narrow side.
   kStrips,
 };
 
@@ -32,8 +32,8 @@ struct ProductPlan {
   int group = 4;
 };
 
-/// A pure function of its arguments. Empty where the sm80 kernel must serve: other dtypes, two sparse
-/// operands with blocks under wgmma's 64 rows, and sizes past the 32-bit coordinates of TMA.
+/// A pure function of its arguments. Empty where the sm80 kernel must serve: other dtypes, two operands
+/// that both lack blocks smaller than wgmma's 64 rows, and sizes past the 32-bit coordinates of TMA.
 std::optional<ProductPlan> plan_product(const ProductProblem& problem, const DeviceFacts& device);
 
 /// For a problem that is already turned so that `a` is the wide side.

@@ -77,11 +77,11 @@ class Consumer {
   }
 
   template <Major kWide, Major kNarrow, int kDepth>
-  __device__ __forceinline__ void multiply(float* sums, uint64_t wide, int wide_run, uint64_t narrow) {
+  __device__ __forceinline__ void multiply(float* sums, uint64_t wide, uint64_t narrow) {
 #pragma unroll
     for (int slice = 0; slice < kDepth / kSlice; ++slice) {
       wgmma<T, Config::kNarrow, kWide, kNarrow>(
-          sums, moved(wide, slice * slice_steps<kWide>(wide_run)),
+          sums, moved(wide, slice * slice_steps<kWide>(min(p_.wide.box_rows, kUnit))),
           moved(narrow, slice * slice_steps<kNarrow>(lesser(Config::kNarrow, kUnit))));
     }
   }
@@ -95,8 +95,7 @@ class Consumer {
       if (((units >> (own * kWarpgroups)) & 1U) == 0) continue;
       cute::warpgroup_arrive();
       multiply<kWide, kNarrow, Config::kDepth>(sums_ + own * kPatchSums,
-                                               moved(wide, own * kWarpgroups * kUnitSteps),
-                                               min(p_.wide.box_rows, kUnit), narrow);
+                                               moved(wide, own * kWarpgroups * kUnitSteps), narrow);
       cute::warpgroup_commit_batch();
     }
   }
@@ -106,6 +105,8 @@ class Consumer {
   __device__ __forceinline__ void multiply_strip(uint32_t mask, uint64_t wide, uint64_t narrow) {
     constexpr int kBlock = Config::kNarrow;
     constexpr int kCells = kUnit / kBlock;
+    const int unit_steps = p_.wide_unit_bytes >> 4;
+    const int cell_steps = p_.wide_cell_bytes >> 4;
 #pragma unroll
     for (int line = 0; line < kMaxNarrow / kBlock; ++line) {
       if ((mask & (low_bits(kCells) << (line * kCells))) == 0) continue;
@@ -115,10 +116,9 @@ class Consumer {
         cute::warpgroup_arrive();
 #pragma unroll
         for (int own = 0; own < kOwnPatches; ++own) {
-          multiply<kWide, kNarrow, kBlock>(
-              sums_ + own * kPatchSums + line * kBlock / 2,
-              moved(wide, own * kUnitSteps + cell * (kBlock / kSlice) * slice_steps<kWide>(kUnit)), kUnit,
-              moved(narrow, (line * kCells + cell) * kBlockSteps));
+          multiply<kWide, kNarrow, kBlock>(sums_ + own * kPatchSums + line * kBlock / 2,
+                                           moved(wide, own * unit_steps + cell * cell_steps),
+                                           moved(narrow, (line * kCells + cell) * kBlockSteps));
         }
         cute::warpgroup_commit_batch();
       }

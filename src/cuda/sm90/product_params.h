@@ -82,6 +82,9 @@ struct ProductParams {
   /// Where the narrow side starts in a stage.
   int narrow_offset;
   int patch_bytes;
+  /// Strips: from one cell of the wide side to the next, and from one unit to the next.
+  int wide_cell_bytes;
+  int wide_unit_bytes;
 
   int shared_bytes() const { return stages * stage_bytes + kWarpgroups * patch_bytes + kBarrierBytes; }
 };

@@ -1,5 +1,5 @@
 // Chooses how the Hopper kernel tiles a product. The thresholds are where measured rates cross, on random
-// layouts of 8192 x 8192 on an H200.
+// layouts of 8192 x 8192 on an H100 and an H200.
 #include <bit>
 
 #include "cuda/sm90/product_params.h"
@@ -21,7 +21,11 @@ double density(const Operand& operand) {
          index.rows.lines / index.cols.lines;
 }
 
+/// Dense, or with a full layout: no row of a wgmma then has to be skipped.
+bool is_full(const Operand& operand) { return density(operand) == 1; }
+
 bool wide_side_is_b(const ProductProblem& p) {
+  if (p.a.sparse && p.b.sparse) return is_full(p.b) || !is_full(p.a);
   if (p.a.sparse || p.b.sparse) return p.a.sparse;
   // Gathered pieces load as whole lines only if the inner axis is contiguous.
   if (p.out.sparse) return p.b.row_stride == 1 || p.a.col_stride != 1;
@@ -35,6 +39,7 @@ double covering_density(const ProductProblem& p) {
   const int block = 1 << p.block_shift;
   if (block >= kMaxNarrow || (block == kUnit && p.b.sparse)) return 0.9;
   if (block == kUnit) return 0.58;
+  if (p.a.sparse && is_full(p.b)) return block == kSlice ? 0.18 : 0.42;
   // Against a sparse side, whole tiles run at that side's rate, not at the dense one.
   const double rate_ratio = p.b.sparse ? 2 : 1;
   if (p.a.col_stride == 1) return rate_ratio * (block == kSlice ? 0.16 : 0.3);
@@ -45,7 +50,7 @@ double covering_density(const ProductProblem& p) {
 /// as of 64, which halves the rate of panels whose wide side has only 16 contiguous elements per step.
 double strip_density(const ProductProblem& p) {
   const int block = 1 << p.block_shift;
-  if (block == kSlice) return p.a.col_stride == 1 ? 0.045 : 0.11;
+  if (block == kSlice) return p.a.col_stride == 1 || p.a.sparse ? 0.045 : 0.09;
   return block == kUnit ? 0.3 : 0.16;
 }
 
@@ -57,7 +62,7 @@ void choose_tiles(ProductPlan& plan, const ProductProblem& p, int multiprocessor
     plan.narrow = static_cast<int>(
         std::bit_ceil(static_cast<uint32_t>(clamped<int64_t>(p.out.cols, kSlice, kMaxNarrow))));
     while (plan.narrow > 2 * kSlice && 2 * count_tiles(p, plan) <= multiprocessors) plan.narrow /= 2;
-  } else if (!p.a.sparse && plan.narrow < kMaxNarrow && density(p.b) >= strip_density(p)) {
+  } else if (is_full(p.a) && plan.narrow < kMaxNarrow && density(p.b) >= strip_density(p)) {
     plan.schedule = Schedule::kStrips;
     if (4 * count_tiles(p, plan) < int64_t{3} * multiprocessors) plan.schedule = Schedule::kPanels;
   }
@@ -72,11 +77,20 @@ int blocks_per_multiprocessor(const ProductPlan& plan, const ProductProblem& p) 
              : 2;
 }
 
+/// Data that every multiprocessor reads is kept in both halves of L2, so under half of it is usable.
+int panels_together(const ProductProblem& p, int l2_bytes) {
+  // A narrow side that stays in L2 is free to sweep again.
+  const double narrow_bytes = density(p.b) * static_cast<double>(p.b.rows * p.b.cols) * kElementBytes;
+  if (3 * narrow_bytes <= l2_bytes) return 1;
+  return static_cast<int>(
+      clamped<int64_t>(ceil_div(l2_bytes / 4, p.a.cols * kPanelWide * kElementBytes), 2, 64));
+}
+
 }  // namespace
 
 std::optional<ProductPlan> plan_product(const ProductProblem& problem, const DeviceFacts& device) {
   if (element_size(problem.dtype) != kElementBytes) return {};
-  if (problem.a.sparse && problem.b.sparse && (1 << problem.block_shift) < kUnit) return {};
+  if (!is_full(problem.a) && !is_full(problem.b) && (1 << problem.block_shift) < kUnit) return {};
   if (!fits_coordinates(problem.a) || !fits_coordinates(problem.b) || !fits_coordinates(problem.out))
     return {};
 
@@ -85,9 +99,7 @@ std::optional<ProductPlan> plan_product(const ProductProblem& problem, const Dev
   choose_tiles(plan, p, device.multiprocessors);
   if (count_tiles(p, plan) > kMaxCoordinate) return {};
   plan.blocks_per_multiprocessor = blocks_per_multiprocessor(plan, p);
-  // Data that every multiprocessor reads is kept in both halves of L2, and the narrow side needs room too.
-  const int64_t panel_bytes = p.a.cols * kPanelWide * kElementBytes;
-  plan.group = static_cast<int>(clamped<int64_t>(ceil_div(device.l2_bytes / 4, panel_bytes), 2, 64));
+  plan.group = panels_together(p, device.l2_bytes);
   return plan;
 }
 
