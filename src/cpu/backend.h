@@ -22,7 +22,7 @@ void reduce(const Queue& queue, CpuTier tier, const ReduceProblem& problem);
 void combine(const Queue& queue, CpuTier tier, const CombineProblem& problem);
 void map_blocks(const Queue& queue, CpuTier tier, const BlockMapProblem& problem);
 void gather(const Queue& queue, const IndexedProblem& problem);
-void scatter(const Queue& queue, const IndexedProblem& problem, ScatterMode mode);
+void scatter(const Queue& queue, CpuTier tier, const IndexedProblem& problem, ScatterMode mode);
 void select_topk(const Queue& queue, const TopkProblem& problem);
 
 /// Calls `step(item)` for every item below `count`, in any order.

@@ -186,8 +186,8 @@ class Scatterer {
 
 }  // namespace
 
-void scatter(const Queue& queue, const IndexedProblem& problem, ScatterMode mode) {
-  Scatterer(best_available_tier(), problem, mode).run(queue);
+void scatter(const Queue& queue, CpuTier tier, const IndexedProblem& problem, ScatterMode mode) {
+  Scatterer(tier, problem, mode).run(queue);
 }
 
 }  // namespace brickwork::cpu

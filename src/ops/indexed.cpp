@@ -118,7 +118,7 @@ void scatter(ScatterMode mode, const TensorView& values, int axis, const TensorV
   if (index_layout.nnz() == 0) {
     call.clear(indexing.problem.table.data, out.shape.product() * element_size(out.dtype));
   } else {
-    call.dispatch([&](auto& on) { cpu::scatter(on, indexing.problem, mode); },
+    call.dispatch([&](auto& on) { cpu::scatter(on, on.cpu_tier(), indexing.problem, mode); },
                   [&](auto& on) { cuda::scatter(on, indexing.problem, mode); });
   }
   staged_out.store();
