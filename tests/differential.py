@@ -117,13 +117,27 @@ def run_workers(options, packages):
             worker.wait()
 
 
-def compare(our_file, their_file):
+def set_aside_filler(ours, theirs):
+    """Beside the maxima in column 0, version 2.6 has -inf and 2.5 does not. Returns a remark on that."""
+    fillers = set()
+    for label, tensor in theirs["tensors"].items():
+        if label.startswith("values"):
+            fillers.update(tensor[..., 1:].unique().tolist())
+            theirs["tensors"][label], ours["tensors"][label] = (
+                tensor[..., :1],
+                ours["tensors"][label][..., :1],
+            )
+    return f"column 0 compared; the peer fills the others with {sorted(fillers)}"
+
+
+def compare(name, our_file, their_file):
     """A verdict, the count of tensors compared, and remarks."""
     ours, theirs = (torch.load(file) if file.exists() else None for file in (our_file, their_file))
     if ours is None or ours["problem"]:
         return FAILS, 0, [ours["problem"] if ours else "no result"]
     if theirs is None:
         return None, 0, ["the peer gave no result"]
+    remarks = [set_aside_filler(ours, theirs)] if name == "row_wise_max" else []
     tolerance = 0 if ours["is_exact"] else ROUNDING_TOLERANCE
     for label, tensor in theirs["tensors"].items():
         try:
@@ -132,7 +146,7 @@ def compare(our_file, their_file):
             )
         except AssertionError as error:
             return DIFFERS, 0, [f"{label}: {describe(error)}"]
-    remarks = [
+    remarks += [
         f"the peer's {label}: {kind}, ours: {ours['kinds'][label]}"
         for label, kind in theirs["kinds"].items()
         if kind != ours["kinds"][label]
@@ -147,7 +161,7 @@ def report(names, our_folder, their_folder):
     by_function = defaultdict(list)
     for name in names:
         by_function[name.split("/")[0]].append(
-            compare(file_of(our_folder, name), file_of(their_folder, name))
+            compare(name, file_of(our_folder, name), file_of(their_folder, name))
         )
     overall = []
     for function, outcomes in by_function.items():

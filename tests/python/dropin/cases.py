@@ -226,10 +226,11 @@ def row_arithmetic(make, name, variant=None):
     return Call(make, getattr(bs.ops.misc, name), arguments, expected, grid)
 
 
-@case([MOVEMENT], "broadcast_add")
-@case([ARITHMETIC], "broadcast_sub")
-def broadcast(make, name):
-    grid = make.grid()
+@case([MOVEMENT], "broadcast_add", "broadcast_add/square")
+@case([ARITHMETIC], "broadcast_sub", "broadcast_sub/square")
+def broadcast(make, name, variant=None):
+    # Version 2.5 takes only operands of one length.
+    grid = make.grid(2, 4, 4) if variant else make.grid()
     batch, rows, cols = make.shape(grid)
     (x, column), (y, row) = make.dense(batch, rows), make.dense(batch, cols)
     arguments = {
