@@ -1,4 +1,5 @@
 // Which tiers this build holds and this processor runs.
+#include "cpu/automatic_tier.h"
 #include "cpu/backend.h"
 
 #ifdef __x86_64__
@@ -41,10 +42,17 @@ CpuTier best_available_tier() {
   return tier;
 }
 
+CpuTier automatic_tier() {
+  const CpuTier best = best_available_tier();
+  // Intel's bfloat16 dot product peaks at half the rate of its float32 multiply-add, and AMD's at twice.
+  return best == CpuTier::kAvx512Bf16 && __builtin_cpu_is("intel") ? CpuTier::kAvx512 : best;
+}
+
 #else
 
 CpuTier best_built_tier() { return CpuTier::kBaseline; }
 CpuTier best_available_tier() { return CpuTier::kBaseline; }
+CpuTier automatic_tier() { return CpuTier::kBaseline; }
 
 #endif
 

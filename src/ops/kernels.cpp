@@ -7,6 +7,7 @@
 #include <span>
 
 #include "core/fail.h"
+#include "cpu/automatic_tier.h"
 #include "ops/call.h"
 
 namespace brickwork {
@@ -75,7 +76,8 @@ int active(const Call& call) {
     fail<Error>(call.op, "the kernel tier ", names[forced],
                 " is forced, but the fastest that this build runs on ", call.device, " is ", names[best]);
   }
-  return forced == kAutomatic ? best : forced;
+  if (forced != kAutomatic) return forced;
+  return call.device.is_cuda() ? best : static_cast<int>(cpu::automatic_tier());
 }
 
 }  // namespace

@@ -209,7 +209,11 @@ TEST_P(Errors, ABadTierLeavesTheForcedOneInUse) {
   EXPECT_TRUE(refuses([] { force_tiers("sm80,sm90"); }, "force_tiers", "at most one"));
   EXPECT_EQ(active_tier(device()), GetParam().name);
   force_tiers("");
-  EXPECT_EQ(active_tier(device()), available_tiers(device()).back());
+  std::string fastest = available_tiers(device()).back();
+#ifdef __x86_64__
+  if (fastest == "avx512bf16" && __builtin_cpu_is("intel")) fastest = "avx512";
+#endif
+  EXPECT_EQ(active_tier(device()), fastest);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Errors, testing::ValuesIn(all_tiers()), tier_name);
