@@ -7,21 +7,16 @@ namespace {
 
 // Cell products per call of the microkernel: enough to hide its start, and few enough to stay in L1.
 constexpr double kChainLength = 16;
-// What a panel of `b` should fill of the caches, and the most that a sparse one may reserve.
+// What a panel of `b` should fill of the caches, and the most that it may grow to for a sparse output.
 constexpr double kPanelBytes = 1 << 20;
 constexpr double kMaxPanelBytes = 4 << 20;
+// What a stripe of `a` should fill, so that it stays in L2 beside the next one.
+constexpr double kStripeBytes = 128 << 10;
 // Products that each packed cell should take part in, to pay for its packing.
 constexpr double kUsesOfA = 16;
 // What the sums of one task should fill, when they must outlive a slab.
 constexpr double kSumsBytes = 4 << 20;
 constexpr double kCellProductsPerThread = 256;
-
-double density_of(const Operand& operand) {
-  if (!operand.sparse) return 1;
-  const LayoutIndex& index = operand.index;
-  return static_cast<double>(index.source_nnz) /
-         (static_cast<double>(index.source_batches) * index.rows.lines * index.cols.lines);
-}
 
 int64_t cells_along(const Operand& out, int64_t elements) {
   return ceil_div(out.sparse ? round_up(elements, out.block_size()) : elements, kCellSide);
@@ -33,11 +28,18 @@ int part_size(int64_t total, double wanted) {
   return static_cast<int>(ceil_div(total, ceil_div(total, limit)));
 }
 
+/// A dense operand that lies transposed needs whole stripes, to be touched in long runs.
+int stripe_rows_for(const ProductProblem& problem, double row_bytes) {
+  const auto is_dense_transposed = [](const Operand& x) { return !x.sparse && x.col_stride != 1; };
+  if (is_dense_transposed(problem.a) || is_dense_transposed(problem.out)) return kMaxStripeRows;
+  return static_cast<int>(clamped<double>(kStripeBytes / row_bytes, 1, kMaxStripeRows));
+}
+
 /// Cuts tasks until the threads are evenly loaded. Each cut of the columns packs `a` once more, and each
 /// cut of the rows `b`, so the cheaper one is taken.
 void share_among_threads(const ProductProblem& problem, double a_density, double b_density,
                          ProductPlan& plan) {
-  const int64_t stripes = ceil_div(plan.rows, kStripeRows);
+  const int64_t stripes = ceil_div(plan.rows, plan.stripe_rows);
   while (true) {
     const int64_t tasks = problem.batches * plan.tasks_per_matrix();
     if (8 * tasks >= 7 * round_up(tasks, plan.threads)) return;
@@ -58,16 +60,16 @@ void share_among_threads(const ProductProblem& problem, double a_density, double
 /// The most output cells that any task holds at once.
 int64_t most_sums(const ProductProblem& problem, const ProductPlan& plan) {
   const Operand& out = problem.out;
-  if (plan.single_pass) return lesser<int64_t>(plan.rows, kStripeRows) * plan.panel_cols;
+  if (plan.single_pass) return lesser<int64_t>(plan.rows, plan.stripe_rows) * plan.panel_cols;
   if (!out.sparse)
-    return lesser(plan.rows, ceil_div(plan.rows, plan.stripe_step()) * kStripeRows) * plan.panel_cols;
+    return lesser(plan.rows, ceil_div(plan.rows, plan.stripe_step()) * plan.stripe_rows) * plan.panel_cols;
   int64_t most = 0;
   for (int64_t number = 0; number < out.index.source_batches * plan.tasks_per_matrix(); ++number) {
     const ProductTask task = plan.task(number);
     const Matrix source{.first_row_line = task.batch * out.index.rows.lines};
     int64_t cells = 0;
     for (int64_t stripe = task.first_row; stripe < plan.rows; stripe += plan.stripe_step()) {
-      for (int64_t row = stripe; row < lesser(stripe + kStripeRows, plan.rows); ++row) {
+      for (int64_t row = stripe; row < lesser(stripe + plan.stripe_rows, plan.rows); ++row) {
         cells += CellSet::of_row(out, source, row, task.first_col, task.cols).size();
       }
     }
@@ -76,7 +78,36 @@ int64_t most_sums(const ProductProblem& problem, const ProductPlan& plan) {
   return most;
 }
 
+/// The most cells of `b` that any panel holds in one slab.
+int64_t most_panel_cells(const ProductProblem& problem, const ProductPlan& plan) {
+  if (!problem.b.sparse) return int64_t{plan.panel_cols} * plan.slab_depth;
+  const Operand columns = problem.b.transposed();
+  const int64_t cols = ceil_div(problem.b.cols, kCellSide);
+  int64_t most = 0;
+  for (int64_t batch = 0; batch < columns.index.source_batches; ++batch) {
+    const Matrix source{.first_row_line = batch * columns.index.rows.lines};
+    for (int64_t panel = 0; panel < cols; panel += plan.panel_cols) {
+      for (int64_t slab = 0; slab < plan.inner; slab += plan.slab_depth) {
+        const auto depth = static_cast<int>(lesser<int64_t>(plan.slab_depth, plan.inner - slab));
+        int64_t cells = 0;
+        for (int64_t col = panel; col < lesser(panel + plan.panel_cols, cols); ++col) {
+          cells += CellSet::of_row(columns, source, col, slab, depth).size();
+        }
+        most = greater(most, cells);
+      }
+    }
+  }
+  return most;
+}
+
 }  // namespace
+
+double density_of(const Operand& operand) {
+  if (!operand.sparse) return 1;
+  const LayoutIndex& index = operand.index;
+  return static_cast<double>(index.source_nnz) /
+         (static_cast<double>(index.source_batches) * index.rows.lines * index.cols.lines);
+}
 
 ProductPlan plan_product(const ProductProblem& problem, int packed_bytes) {
   const double a_density = density_of(problem.a);
@@ -92,8 +123,11 @@ ProductPlan plan_product(const ProductProblem& problem, int packed_bytes) {
   plan.slab_depth = part_size(plan.inner, kChainLength / (a_density * b_density));
   plan.single_pass = plan.slab_depth == plan.inner && problem.terms == 1;
 
-  const double column_bytes = static_cast<double>(plan.slab_depth) * cell_bytes;
-  const double cached_cols = kPanelBytes / (column_bytes * b_density);
+  const double line_bytes = static_cast<double>(plan.slab_depth) * cell_bytes;
+  plan.stripe_rows = stripe_rows_for(problem, a_density * line_bytes);
+
+  const double column_bytes = b_density * line_bytes;
+  const double cached_cols = kPanelBytes / column_bytes;
   const double wanted_cols = problem.out.sparse ? greater(cached_cols, kUsesOfA / out_density) : cached_cols;
   plan.panel_cols = part_size(plan.cols, lesser(wanted_cols, kMaxPanelBytes / column_bytes));
   plan.panels = ceil_div(plan.cols, plan.panel_cols);
@@ -108,8 +142,8 @@ ProductPlan plan_product(const ProductProblem& problem, int packed_bytes) {
   share_among_threads(problem, a_density, b_density, plan);
 
   plan.a_offset = most_sums(problem, plan) * sum_bytes;
-  plan.b_offset = plan.a_offset + lesser<int64_t>(plan.rows, kStripeRows) * plan.slab_depth * cell_bytes;
-  plan.scratch_bytes = plan.b_offset + int64_t{plan.panel_cols} * plan.slab_depth * cell_bytes;
+  plan.b_offset = plan.a_offset + lesser<int64_t>(plan.rows, plan.stripe_rows) * plan.slab_depth * cell_bytes;
+  plan.scratch_bytes = plan.b_offset + most_panel_cells(problem, plan) * cell_bytes;
   return plan;
 }
 

@@ -10,8 +10,7 @@
 
 namespace brickwork::cpu {
 
-/// Rows that are packed and stored together, so that a transposed operand is touched in long runs.
-constexpr int kStripeRows = 4;
+constexpr int kMaxStripeRows = 4;
 
 /// The part of the output that one task owns.
 struct ProductTask {
@@ -27,6 +26,8 @@ struct ProductPlan {
   int64_t cols = 0;
   int64_t inner = 0;
 
+  /// Rows that are packed and stored together.
+  int stripe_rows = 0;
   int panel_cols = 0;
   int slab_depth = 0;
   int64_t panels = 0;
@@ -41,16 +42,19 @@ struct ProductPlan {
   int64_t scratch_bytes = 0;
 
   BW_HOST_DEVICE int64_t tasks_per_matrix() const { return panels * row_groups; }
-  BW_HOST_DEVICE int64_t stripe_step() const { return row_groups * kStripeRows; }
+  BW_HOST_DEVICE int64_t stripe_step() const { return row_groups * stripe_rows; }
 
   BW_HOST_DEVICE ProductTask task(int64_t number) const {
     const int64_t batch = number / tasks_per_matrix();
     const int64_t local = number % tasks_per_matrix();
     const int64_t first_col = local / row_groups * panel_cols;
-    return {batch, local % row_groups * kStripeRows, first_col,
+    return {batch, local % row_groups * stripe_rows, first_col,
             static_cast<int>(lesser<int64_t>(panel_cols, cols - first_col))};
   }
 };
+
+/// The share of the blocks that are stored.
+double density_of(const Operand& operand);
 
 /// `packed_bytes` is the size of an element of `a` or `b` once packed.
 ProductPlan plan_product(const ProductProblem& problem, int packed_bytes);

@@ -62,6 +62,19 @@ BW_HOST_DEVICE T* pinned(T* pointer) {
   return pointer;
 }
 
+/// Keeps the factors alive past a multiply-add. Otherwise GCC writes sums over them, and then copies and
+/// spills.
+template <class Format, class Factor, class Sums>
+BW_HOST_DEVICE Sums multiply_add_in_place(Factor a, Factor b, Sums sums) {
+  sums = Format::multiply_add(a, b, sums);
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(sums) : "v"(a), "v"(b));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(sums) : "w"(a), "w"(b));
+#endif
+  return sums;
+}
+
 /// Adds kRows rows of one cell product to `sums`, and calls `prefetch(step)` along the way.
 template <class Format, bool kLineByLine, int kVectors, int kRows, class Prefetch>
 BW_HOST_DEVICE void multiply_cells(const typename Format::Word* a, const typename Format::Word* b,
@@ -83,7 +96,7 @@ BW_HOST_DEVICE void multiply_cells(const typename Format::Word* a, const typenam
       const Simd<Word> left = splat(a[kLineByLine ? row * Format::kSteps + step : step * kCellSide + row]);
 #pragma GCC unroll 2
       for (int v = 0; v < kVectors; ++v) {
-        sums[row * kVectors + v] = Format::multiply_add(left, right[v], sums[row * kVectors + v]);
+        sums[row * kVectors + v] = multiply_add_in_place<Format>(left, right[v], sums[row * kVectors + v]);
       }
     }
   }
@@ -111,18 +124,17 @@ BW_HOST_DEVICE void multiply_rows(const Chain<Format>& chain) {
         pinned(link + 1 < chain.length ? chain.b + chain.links[link + 1].b : chain.next_b + chain.links[0].b);
     const Word* second = pinned(ahead + chain.b_gap);
     Lookahead::Hint hint = kIsLast ? chain.lookahead->take_or(a) : Lookahead::Hint{};
-    multiply_cells<Format, kLineByLine, kVectors, kRows>(a + chain.links[link].a,
-                                                         chain.b + chain.links[link].b, chain.b_gap, sums,
-                                                         [&](int64_t step) __attribute__((always_inline)) {
-                                                           if (kFirstRow == 0)
-                                                             __builtin_prefetch(ahead + step * kCellSide);
-                                                           if (kFirstRow == 0 && kTwoCells)
-                                                             __builtin_prefetch(second + step * kCellSide);
-                                                           if (kIsLast && step % kStepsPerRun == 0) {
-                                                             __builtin_prefetch(hint.first, 0, 2);
-                                                             hint.first = pinned(hint.first + hint.stride);
-                                                           }
-                                                         });
+    const auto prefetch = [&](int64_t step) __attribute__((always_inline)) {
+      if (kFirstRow == 0) __builtin_prefetch(ahead + step * kCellSide);
+      if (kFirstRow == 0 && kTwoCells) __builtin_prefetch(second + step * kCellSide);
+      if (kIsLast && step % kStepsPerRun == 0) {
+        __builtin_prefetch(hint.first, 0, 2);
+        hint.first = pinned(hint.first + hint.stride);
+      }
+    };
+    const Link cells = chain.links[link];
+    multiply_cells<Format, kLineByLine, kVectors, kRows>(a + cells.a, chain.b + cells.b, chain.b_gap, sums,
+                                                         prefetch);
   } while (++link < chain.length);
 #pragma GCC unroll 16
   for (int64_t i = 0; i < int64_t{kRows} * kVectors; ++i) {

@@ -12,8 +12,8 @@ using Panel = CellTable<CellSet::kCapacity>;
 /// The output cells of some rows, and the cells of `a` that they need from one slab.
 struct Stripe {
   int64_t first_row;
-  CellTable<kStripeRows> out;
-  CellTable<kStripeRows> a;
+  CellTable<kMaxStripeRows> out;
+  CellTable<kMaxStripeRows> a;
 };
 
 /// One term, and a range of its inner axis.
@@ -66,7 +66,7 @@ class TaskRunner {
   template <class Visit>
   BW_HOST_DEVICE void for_each_row(const Visit& visit) const {
     for (int64_t stripe = task_.first_row; stripe < plan_.rows; stripe += plan_.stripe_step()) {
-      for (int64_t row = stripe; row < lesser(stripe + kStripeRows, plan_.rows); ++row) visit(row);
+      for (int64_t row = stripe; row < lesser(stripe + plan_.stripe_rows, plan_.rows); ++row) visit(row);
     }
   }
 
@@ -120,18 +120,26 @@ class TaskRunner {
     }
   }
 
+  /// The places along the inner axis where the panel has a cell in a column of `outputs`.
+  static CellSet partners(const Panel& panel, CellSet outputs) {
+    CellSet inner = CellSet::none();
+    while (!outputs.empty() && inner != panel.any) inner = inner | panel.cells[outputs.pop_front()];
+    return inner;
+  }
+
   /// Has no lines past the last row.
   Stripe stripe_at(int64_t first_row, const Slab& slab, const Panel& panel) const {
     Stripe stripe{.first_row = first_row};
-    for (int64_t row = first_row; row < lesser(first_row + kStripeRows, plan_.rows); ++row) {
+    for (int64_t row = first_row; row < lesser(first_row + plan_.stripe_rows, plan_.rows); ++row) {
       const CellSet outputs = out_row(row);
       stripe.out.add_line(outputs);
-      stripe.a.add_line(outputs.empty() ? CellSet::none() : panel.any & a_row(slab, row));
+      stripe.a.add_line(outputs.empty() ? CellSet::none() : partners(panel, outputs) & a_row(slab, row));
     }
     return stripe;
   }
 
-  static void look_ahead(const Region<T>& region, const CellTable<kStripeRows>& table, Lookahead& lookahead) {
+  static void look_ahead(const Region<T>& region, const CellTable<kMaxStripeRows>& table,
+                         Lookahead& lookahead) {
     const int64_t stride = region.stride();
     visit_cells(region, table, [&](const CellPlace<T>& place) {
       for (int run = 0; run < place.runs; run += Lookahead::kRuns) {
