@@ -13,7 +13,7 @@ from benchmarks.row import Call
 
 class Softmax(MemoryRow):
     operation = "softmax"
-    blksprs_dtypes = (torch.float32,)
+    blksprs_dtypes: tuple[torch.dtype, ...] = (torch.float32,)
 
     def ours(self, layout: bw.Layout) -> Function:
         return lambda values: bw.softmax(bw.BlockTensor(values, layout)).values
@@ -28,6 +28,26 @@ class Softmax(MemoryRow):
 
     def _weights(self, dense: Tensor, grid: Tensor) -> Tensor:
         return fill_absent(dense, grid, self.block_size, -torch.inf).softmax(-1, dtype=torch.float32)
+
+
+class CausalSoftmax(Softmax):
+    """Under a pattern, which cuts the blocks on the diagonal."""
+
+    operation = "causal softmax"
+    blksprs_dtypes = ()
+
+    def grid(self) -> Tensor:
+        grid = super().grid().tril_()
+        grid.diagonal(dim1=-2, dim2=-1).fill_(True)
+        return grid
+
+    def ours(self, layout: bw.Layout) -> Function:
+        pattern = bw.patterns.causal(self.shape[-1], self.block_size, device=self.device)
+        return lambda values: bw.softmax(bw.BlockTensor(values, layout), pattern=pattern).values
+
+    def _weights(self, dense: Tensor, grid: Tensor) -> Tensor:
+        later = torch.ones(self.shape[-2:], dtype=torch.bool, device=self.device).triu_(1)
+        return super()._weights(dense.masked_fill_(later, -torch.inf), grid)
 
 
 class SoftmaxBackward(Softmax):

@@ -17,6 +17,11 @@ from benchmarks.suites.matmul import ProductRow
 from benchmarks.timing import wall_seconds
 
 _FLOORS = {torch.float32: 60, torch.bfloat16: 45}
+# Every mode with a dense operand, then the transposed forms of a layer and of attention, and their gradients.
+_FORMS = (
+    *((mode, "") for mode in ("sdd", "dsd", "dds", "sds", "dss")),
+    *(("dsd", "b"), ("sdd", "a"), ("dds", "a"), ("dds", "b")),
+)
 
 
 @functools.cache
@@ -46,7 +51,9 @@ class AgainstPeak(ProductRow):
 def rows(setting: Setting) -> Iterator[Row]:
     side = 256 if setting.small else 2048
     for dtype, floor in _FLOORS.items():
-        for mode in ("sdd", "dsd", "dds", "sds", "dss"):
+        for mode, transposed in _FORMS:
             for block_size in BLOCK_SIZES:
-                product = Product(mode, block_size, 0.1, (1, side, side, side), torch.device("cpu"), dtype)
+                product = Product(
+                    mode, block_size, 0.1, (1, side, side, side), torch.device("cpu"), dtype, transposed
+                )
                 yield AgainstPeak(product, share_of_reference(floor), prefix=f"{dtype_name(dtype)}, ")

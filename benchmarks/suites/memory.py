@@ -16,12 +16,13 @@ _ON_CPU: tuple[type[MemoryRow], ...] = (
     movement.Transpose,
     movement.Split,
     movement.Repeat,
-)
-_OTHERS: tuple[type[MemoryRow], ...] = (
     movement.Merge,
     movement.Relayout,
     movement.ChangeBlockSize,
+)
+_OTHERS: tuple[type[MemoryRow], ...] = (
     lines.Softmax,
+    lines.CausalSoftmax,
     lines.SoftmaxBackward,
     lines.RowSum,
     lines.ColumnSum,
