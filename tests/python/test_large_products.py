@@ -20,7 +20,12 @@ def test_every_run_gives_the_exact_result(gpu, block_size, density):
     x = small_integers(SIDE, SIDE, device=gpu)
     s = bw.to_sparse(x, layout)
     wide, masked = x.double(), s.to_dense().double()
+    thin, wide_thin = x[:, :64], wide[:, :64]
     cases = [
+        (
+            lambda: bw.matmul(thin, thin.mT, layout).values,
+            bw.to_sparse(wide_thin @ wide_thin.mT, layout).values,
+        ),
         (lambda: s @ x, masked @ wide),
         (lambda: x @ s.mT, wide @ masked.mT),
         (lambda: bw.matmul(x, x.mT, layout).values, bw.to_sparse(wide @ wide.mT, layout).values),

@@ -114,7 +114,8 @@ void product(const Queue& queue, const ProductProblem& problem, const ProductPla
   const uint32_t resident = device_facts(queue.device.index).multiprocessors * plan.blocks_per_multiprocessor;
   params.thread_blocks = static_cast<int>(lesser(params.tiles, resident));
   Buffer counter;
-  if (params.tiles > resident) {
+  params.producers = plan.producers;
+  if (params.tiles > resident * (plan.schedule == Schedule::kStrips ? 1 : plan.producers)) {
     counter = queue.allocate(sizeof(uint32_t));
     params.counter = static_cast<uint32_t*>(counter.get());
     clear(queue, params.counter, sizeof(uint32_t));

@@ -30,6 +30,8 @@ struct ProductPlan {
   int blocks_per_multiprocessor = 1;
   /// Wide panels that run together.
   int group = 4;
+  /// Warps per thread block that find and load tiles.
+  int producers = 1;
 };
 
 /// A pure function of its arguments. Empty where the sm80 kernel must serve: other dtypes, two operands

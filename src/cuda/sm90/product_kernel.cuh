@@ -1,5 +1,5 @@
-// The persistent Hopper product kernel: two consumer warpgroups and a producer, joined by a ring.
-// Shared memory holds the stages, then a patch buffer for each warpgroup, then the ring's barriers.
+// The persistent Hopper product kernel: two consumer warpgroups and up to four producer warps, joined by a
+// ring. Shared memory holds the stages, then a patch buffer for each warpgroup, then the ring's barriers.
 #pragma once
 
 #include "cuda/sm90/product_consumer.cuh"
@@ -13,28 +13,25 @@ struct ProductConfig {
   static constexpr int kNarrow = kNarrowValue;
   static constexpr int kDepth = kDepthValue;
   static constexpr bool kStrips = kStripsValue;
-  /// A warp starts a TMA load about every 60 cycles, and a strip's step may need dozens.
-  static constexpr int kProducers = kStrips ? 4 : 1;
-  static constexpr int kThreads = (kConsumerWarps + kProducers) * kWarpSize;
   static constexpr int kPatchNarrow = kStrips ? kMaxNarrow : kNarrow;
-  static constexpr int kBlocksPerMultiprocessor = kPatchNarrow == kMaxNarrow ? 1
-                                                  : kPatchNarrow == kUnit    ? 2
-                                                                             : 3;
+  /// What lets the thread blocks and producers of every plan fit a multiprocessor.
+  static constexpr int kRegisters = kPatchNarrow == kMaxNarrow ? 168 : kPatchNarrow == kUnit ? 96 : 72;
 };
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerMultiprocessor)
-    product_kernel(const __grid_constant__ ProductParams p) {
+__global__ void __maxnreg__(Config::kRegisters) product_kernel(const __grid_constant__ ProductParams p) {
   extern __shared__ __align__(kStageAlignment) char shared[];
   char* patch_buffers = shared + p.stages * p.stage_bytes;
   Ring ring(shared, *reinterpret_cast<RingBarriers*>(patch_buffers + kWarpgroups * p.patch_bytes), p.stages,
             p.stage_bytes);
   ring.initialise();
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarpSize));
-  if (warp >= kConsumerWarps) {
-    produce<Config>(p, ring);
-  } else {
+  if (warp < kConsumerWarps) {
     Consumer<Config>(p, ring, warp, patch_buffers).run();
+  } else if constexpr (Config::kStrips) {
+    produce_strips<Config>(p, ring, warp - kConsumerWarps);
+  } else {
+    produce_panels<Config>(p, ring, warp - kConsumerWarps);
   }
 }
 
@@ -48,7 +45,8 @@ void launch_product(const Queue& queue, const ProductParams& params) {
     }
     using Config = ProductConfig<T, kNarrow, kDepth, kStrips>;
     allow_shared_memory<product_kernel<Config>>(queue, shared_budget(1));
-    launch<product_kernel<Config>>(queue, params.thread_blocks, Config::kThreads, params.shared_bytes(),
+    launch<product_kernel<Config>>(queue, params.thread_blocks,
+                                   (kConsumerWarps + params.producers) * kWarpSize, params.shared_bytes(),
                                    params);
     return true;
   };

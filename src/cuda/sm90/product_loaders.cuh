@@ -198,7 +198,7 @@ class StripLoader {
       next = fetch(index + 1);
       for (uint32_t left = __reduce_or_sync(kAllLanes, word.bits); left != 0; ring_.advance()) {
         const int first_bit = lowest_bit(left) / kCells * kCells;
-        if (ring_.has_turn<Config::kProducers>()) {
+        if (ring_.has_turn()) {
           load_step(wide, narrow, index * kWordBits + first_bit, left >> first_bit,
                     {(word.bits >> first_bit) & low_bits(kCells), word.entry(first_bit)});
         }

@@ -21,6 +21,7 @@ constexpr int kStripNarrow = 256;
 /// A tile's sums are four patches of kUnit rows; warpgroup g owns patches g and g + 2.
 constexpr int kPatches = 4;
 constexpr int kWarpgroups = 2;
+constexpr int kMaxProducers = 4;
 constexpr int kMaxStages = 16;
 constexpr int kMaxBoxes = 32;
 /// The period of the widest swizzle.
@@ -73,9 +74,10 @@ struct ProductParams {
   /// Gathered: tile numbers set aside for one copy of the output's source batch.
   uint32_t slots;
   uint32_t tiles;
-  /// Hands out the tiles after each thread block's first; null if there are none.
+  /// Hands out the tiles after the first round; null if there are none.
   uint32_t* counter;
   int thread_blocks;
+  int producers;
 
   int stages;
   int stage_bytes;

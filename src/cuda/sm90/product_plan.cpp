@@ -9,6 +9,8 @@ namespace brickwork::cuda::sm90 {
 namespace {
 
 constexpr int64_t kMaxCoordinate = int64_t{1} << 30;
+/// An inner size such as attention's, where storing a tile costs more than computing it.
+constexpr int kShortDepth = 128;
 
 bool fits_coordinates(const Operand& operand) {
   return greater(greater(operand.rows, operand.cols), BatchAxis(operand).size) <= kMaxCoordinate;
@@ -37,11 +39,12 @@ bool wide_side_is_b(const ProductProblem& p) {
 /// Above this density of the output, computing whole tiles and dropping blocks beats gathering.
 double covering_density(const ProductProblem& p) {
   const int block = 1 << p.block_shift;
-  if (block >= kMaxNarrow || (block == kUnit && p.b.sparse)) return 0.9;
+  const bool is_short = p.a.cols * p.terms <= kShortDepth;
+  if (block >= kMaxNarrow || (block == kUnit && (p.b.sparse || is_short))) return 0.9;
   if (block == kUnit) return 0.58;
   if (p.a.sparse && is_full(p.b)) return block == kSlice ? 0.18 : 0.42;
-  // Against a sparse side, whole tiles run at that side's rate, not at the dense one.
-  const double rate_ratio = p.b.sparse ? 2 : 1;
+  // Against a sparse side or a short inner axis, whole tiles run well under the dense rate.
+  const double rate_ratio = p.b.sparse || is_short ? 1.8 : 1;
   if (p.a.col_stride == 1) return rate_ratio * (block == kSlice ? 0.16 : 0.3);
   return rate_ratio * (block == kSlice ? 0.05 : 0.24);
 }
@@ -68,13 +71,25 @@ void choose_tiles(ProductPlan& plan, const ProductProblem& p, int multiprocessor
   }
 }
 
-/// Small tiles are bound by their producer warp, so they want as many thread blocks as keep two stages.
+/// With few steps per tile, finding the tiles is the bound, and more producers share that. They also hold
+/// tiles back from idle thread blocks, so longer tiles get fewer.
+int count_producers(const ProductPlan& plan, const ProductProblem& p) {
+  if (plan.schedule == Schedule::kStrips) return kMaxProducers;
+  const double depth = density(p.b) * static_cast<double>(p.a.cols * p.terms);
+  if (depth > 8 * kShortDepth || (p.b.sparse && plan.narrow < kUnit)) return 1;
+  const bool has_small_blocks = p.out.sparse && p.out.block_size() < plan.narrow;
+  // Tiles of kUnit have no registers left for more than two.
+  return plan.narrow != kUnit && depth <= kShortDepth && (plan.narrow < kUnit || has_small_blocks)
+             ? kMaxProducers
+             : 2;
+}
+
+/// Small tiles are bound by starting their loads, and want as many thread blocks as keep two stages.
 int blocks_per_multiprocessor(const ProductPlan& plan, const ProductProblem& p) {
   if (plan.schedule == Schedule::kStrips || plan.narrow == kMaxNarrow) return 1;
-  if (plan.narrow == kUnit) return 2;
-  return plan.narrow == kSlice || p.b.sparse || (plan.schedule == Schedule::kGathered && p.a.col_stride != 1)
-             ? 3
-             : 2;
+  if (plan.narrow == kUnit || plan.producers > 1) return 2;
+  const bool gathers_short_runs = plan.schedule == Schedule::kGathered && p.a.col_stride != 1;
+  return plan.narrow == kSlice || p.b.sparse || gathers_short_runs ? 3 : 2;
 }
 
 /// Data that every multiprocessor reads is kept in both halves of L2, so under half of it is usable.
@@ -98,6 +113,7 @@ std::optional<ProductPlan> plan_product(const ProductProblem& problem, const Dev
   const ProductProblem p = plan.transposed ? problem.transposed() : problem;
   choose_tiles(plan, p, device.multiprocessors);
   if (count_tiles(p, plan) > kMaxCoordinate) return {};
+  plan.producers = count_producers(plan, p);
   plan.blocks_per_multiprocessor = blocks_per_multiprocessor(plan, p);
   plan.group = panels_together(p, device.l2_bytes);
   return plan;

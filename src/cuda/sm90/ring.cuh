@@ -19,14 +19,18 @@ struct RingBarriers {
   uint64_t full[kMaxStages];
   uint64_t empty[kMaxStages];
   uint64_t masks[kMaxStages];
-  /// Where several producer warps learn their next tile.
+  /// Where producer warps that share a tile learn the next.
   uint32_t next_tiles[2];
+  /// For those that do not: twice the next stage plus its phase, or kHeld; and how many have finished.
+  uint32_t free_position;
+  int finished_producers;
 };
 static_assert(sizeof(RingBarriers) <= kBarrierBytes);
 
 /// One warp's position in the ring. All its lanes call each method together.
 class Ring {
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
+  static constexpr uint32_t kHeld = ~0U;
 
  public:
   __device__ Ring(char* memory, RingBarriers& barriers, int stages, int stage_bytes)
@@ -39,6 +43,7 @@ class Ring {
       Barrier::init(&barriers_.empty[threadIdx.x], kConsumerWarps);
       cutlass::arch::fence_barrier_init();
     }
+    if (threadIdx.x == 0) barriers_.free_position = barriers_.finished_producers = 0;
     __syncthreads();
   }
 
@@ -47,10 +52,28 @@ class Ring {
 
   __device__ uint32_t* next_tiles() const { return barriers_.next_tiles; }
 
-  /// Several producer warps walk the same steps and take turns to fill them; there must be as many stages.
-  template <int kProducers>
+  /// For kMaxProducers warps that walk the same steps and fill them in turn. There must be as many stages.
   __device__ bool has_turn() const {
-    return kProducers == 1 || steps_ % kProducers == threadIdx.x / kWarpSize - kConsumerWarps;
+    return steps_ % kMaxProducers == threadIdx.x / kWarpSize - kConsumerWarps;
+  }
+
+  /// For warps with steps of their own: waits until no other holds the ring, and goes on where the last left.
+  __device__ void take() {
+    uint32_t position = 0;
+    if (lane_id() == 0) {
+      while ((position = atomicExch(&barriers_.free_position, kHeld)) == kHeld) __nanosleep(32);
+    }
+    position = uniform(position);
+    index_ = static_cast<int>(position / 2);
+    phase_ = position % 2;
+  }
+
+  __device__ void hand_over() const {
+    if (lane_id() == 0) atomicExch(&barriers_.free_position, 2 * index_ + phase_);
+  }
+
+  __device__ bool is_last_to_leave(int producers) const {
+    return uniform(lane_id() == 0 ? atomicAdd(&barriers_.finished_producers, 1) : 0) == producers - 1;
   }
 
   __device__ void advance() {
