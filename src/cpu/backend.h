@@ -10,7 +10,7 @@
 
 namespace brickwork::cpu {
 
-/// The fastest tier in this build, and the fastest of those that this processor runs. Slower ones work too.
+/// The newest tier in this build, and the newest of those that this processor runs. Older ones work too.
 CpuTier best_built_tier();
 CpuTier best_available_tier();
 

@@ -1,9 +1,9 @@
 // Cuts a copy into tiles that lie in one block of each side. Memory sets the pace, so one tier serves all.
 #include <array>
 #include <span>
-#include <utility>
 
 #include "cpu/backend.h"
+#include "cpu/narrow_blocks.h"
 #include "cpu/rectangles.h"
 #include "cpu/stored_blocks.h"
 #include "cpu/tasks.h"
@@ -54,62 +54,6 @@ class CopyPipeline {
   int64_t depth_;
   int64_t added_ = 0;
   int64_t done_ = 0;
-};
-
-/// Copies whole blocks from a dense matrix, a few at a time and row by row, for blocks no wider than a cache
-/// line. Neighbours then read one page of memory together, and share the lines that they both lie in.
-class NarrowBlocks {
- public:
-  static bool serves(const Operand& x, const Operand& out, int bytes) {
-    return !x.sparse && x.col_stride == 1 && out.col_stride == 1 && out.block_size() * bytes <= kCacheLine;
-  }
-
-  NarrowBlocks(const Operand& x, const Operand& out, int bytes)
-      : rows_(out.block_size()),
-        width_(rows_ * bytes),
-        from_stride_(x.row_stride * bytes),
-        to_stride_(out.row_stride * bytes) {}
-
-  void add(const std::byte* from, std::byte* to) {
-    from_[count_] = from;
-    to_[count_++] = to;
-    if (count_ == kTogether) finish();
-  }
-
-  void finish() {
-    if (width_ == 16) copy_rows<16>();
-    if (width_ == 32) copy_rows<32>();
-    if (width_ == 64) copy_rows<64>();
-  }
-
- private:
-  static constexpr int kTogether = 8;
-  static constexpr int kRowsAhead = 2;
-
-  template <int kWidth>
-  void copy_rows() {
-    const int count = std::exchange(count_, 0);
-    if (count == 0) return;
-    const int64_t rows = rows_;
-    const int64_t from_stride = from_stride_;
-    const int64_t to_stride = to_stride_;
-    const std::byte* next_target = to_[count - 1] + rows * to_stride;
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int block = 0; block < count; ++block, next_target += to_stride) {
-        prefetch_run(from_[block] + (row + kRowsAhead) * from_stride, kWidth);
-        prefetch_run(next_target, kWidth);
-        std::memcpy(to_[block] + row * to_stride, from_[block] + row * from_stride, kWidth);
-      }
-    }
-  }
-
-  int64_t rows_;
-  int64_t width_;
-  int64_t from_stride_;
-  int64_t to_stride_;
-  std::array<const std::byte*, kTogether> from_{};
-  std::array<std::byte*, kTogether> to_{};
-  int count_ = 0;
 };
 
 template <int kBytes>

@@ -37,6 +37,15 @@ TEST_P(Copy, LargerBlocks) {
   sweep({.shape = {130, 515}, .dtype = DType::kUInt8}, 512);
 }
 
+// Large enough for the CPU to write past its caches.
+TEST_P(Copy, NarrowBlocksIntoALargeOutput) {
+  for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
+    CopyCase test{.shape = {1100, 8192 / element_size(dtype)}, .dtype = dtype};
+    test.out = {.block = 16, .density = 0.97};
+    check(test);
+  }
+}
+
 TEST_P(Copy, TinyAndEmptySizes) {
   for (const Dims& shape :
        {Dims{1, 1}, Dims{1, 37}, Dims{37, 1}, Dims{3, 5}, Dims{0, 20}, Dims{20, 0}, Dims{0, 20, 20}}) {

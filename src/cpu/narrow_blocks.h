@@ -1,0 +1,97 @@
+// Copies whole blocks out of a dense matrix, for blocks no wider than a cache line. Every row of such a block
+// is a cache miss that the processor cannot foresee, so the number of misses in flight sets the pace.
+#pragma once
+
+#include <array>
+#include <cstring>
+
+#include "core/operand.h"
+#include "cpu/rectangles.h"
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+namespace brickwork::cpu {
+
+class NarrowBlocks {
+ public:
+  static bool serves(const Operand& x, const Operand& out, int bytes) {
+    return !x.sparse && x.col_stride == 1 && out.col_stride == 1 && out.row_stride == out.block_size() &&
+           out.block_size() * bytes <= kCacheLine;
+  }
+
+  NarrowBlocks(const Operand& x, const Operand& out, int bytes)
+      : rows_(out.block_size()),
+        width_(rows_ * bytes),
+        from_stride_(x.row_stride * bytes),
+        streams_(out.index.nnz() * rows_ * width_ >= kStreamingBytes &&
+                 (reinterpret_cast<std::uintptr_t>(out.data) | out.block_stride * bytes) % kPiece == 0) {}
+
+  /// The copy lags a few blocks behind, and prefetches the newest.
+  void add(const std::byte* from, std::byte* to) {
+    blocks_[added_++ % blocks_.size()] = {from, to};
+    if (added_ - done_ == blocks_.size()) copy_oldest();
+  }
+
+  void finish() {
+    while (done_ < added_) copy_oldest();
+#ifdef __SSE2__
+    if (streams_) _mm_sfence();
+#endif
+  }
+
+ private:
+  struct Block {
+    const std::byte* from;
+    std::byte* to;
+  };
+  static constexpr int kPiece = 16;
+  /// An output this large bypasses the caches, so that its lines are not fetched only to be overwritten.
+  static constexpr int64_t kStreamingBytes = 8 << 20;
+
+  template <bool kStreams>
+  static void copy_piece(const std::byte* from, std::byte* to) {
+#ifdef __SSE2__
+    if constexpr (kStreams) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+      return;
+    }
+#endif
+    std::memcpy(to, from, kPiece);
+  }
+
+  template <int kWidth, bool kStreams>
+  void copy_block(const Block block, const std::byte* later) const {
+    const int64_t rows = rows_;
+    const int64_t stride = from_stride_;
+    for (int64_t row = 0; row < rows; ++row) {
+      __builtin_prefetch(later + row * stride, 0, 1);
+      for (int at = 0; at < kWidth; at += kPiece) {
+        copy_piece<kStreams>(block.from + row * stride + at, block.to + row * kWidth + at);
+      }
+    }
+  }
+
+  void copy_oldest() {
+    const Block block = blocks_[done_++ % blocks_.size()];
+    const std::byte* later = blocks_[(added_ - 1) % blocks_.size()].from;
+    const auto copy = [&]<int kWidth>() {
+      streams_ ? copy_block<kWidth, true>(block, later) : copy_block<kWidth, false>(block, later);
+    };
+    if (width_ == 16) copy.template operator()<16>();
+    if (width_ == 32) copy.template operator()<32>();
+    if (width_ == 64) copy.template operator()<64>();
+  }
+
+  int64_t rows_;
+  int64_t width_;
+  int64_t from_stride_;
+  bool streams_;
+  std::array<Block, 4> blocks_{};
+  std::size_t added_ = 0;
+  std::size_t done_ = 0;
+};
+
+}  // namespace brickwork::cpu
