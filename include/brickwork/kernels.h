@@ -11,7 +11,7 @@ namespace brickwork {
 
 std::string version();
 
-/// The tiers in this build, slowest first: of "baseline", "avx2", "avx512" and "avx512bf16" for the CPU,
+/// The tiers in this build, oldest first: of "baseline", "avx2", "avx512" and "avx512bf16" for the CPU,
 /// of "sm80" and "sm90" for CUDA.
 std::vector<std::string> built_tiers(DeviceType type);
 /// Those that `device` can run.

@@ -10,8 +10,8 @@ from brickwork import _C
 def info() -> dict[str, Any]:
     """The versions, and the kernel tiers of the CPU and of the current CUDA device.
 
-    `info()["cpu"]` and `info()["cuda"]` each hold "built" and "available", lists of tiers from the slowest to
-    the fastest, and "active", the one in use or None. Starts CUDA if there is a GPU that this build can use.
+    `info()["cpu"]` and `info()["cuda"]` each hold "built" and "available", lists of tiers from the oldest to
+    the newest, and "active", the one in use or None. Starts CUDA if there is a GPU that this build can use.
     """
     has_gpu = bool(_C.built_tiers(True)) and torch.cuda.is_available()
     gpu = torch.device("cuda", torch.cuda.current_device()) if has_gpu else None

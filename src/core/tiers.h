@@ -1,4 +1,4 @@
-// Kernel tiers, slowest first.
+// Kernel tiers, oldest first.
 #pragma once
 
 #include <cstdint>

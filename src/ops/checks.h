@@ -27,8 +27,8 @@ class Checks {
   void index_dtype(const char* name, DType dtype) const;
   /// Returns `axis` counted from the front.
   int axis(int axis, const Dims& shape) const;
-  /// Returns `axis` as -2 or -1.
-  int matrix_axis(int axis, const Dims& shape) const;
+  /// Returns the axis as -2 or -1.
+  int matrix_axis(int given, const Dims& shape) const;
   /// Same dtype and device.
   void alike(const char* name, const TensorView& view, const char* other_name, const TensorView& other) const;
   /// Same device, block size and matrix shape; returns the batch that both broadcast to.

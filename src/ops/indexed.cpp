@@ -39,7 +39,7 @@ class Indexing {
   }
 
   void set_values(const BlockView& table, const BlockView& elements) {
-    problem.table = make_operand(table, {table.layout->batch()});
+    problem.table = make_operand(table, {batch_of(table.shape())});
     problem.elements = elements.values.data;
     problem.dtype = elements.values.dtype;
   }

@@ -74,7 +74,7 @@ int active(const Call& call) {
   if (forced > best) {
     const auto names = names_of(call.device.type);
     fail<Error>(call.op, "the kernel tier ", names[forced],
-                " is forced, but the fastest that this build runs on ", call.device, " is ", names[best]);
+                " is forced, but the newest that this build runs on ", call.device, " is ", names[best]);
   }
   if (forced != kAutomatic) return forced;
   return call.device.is_cuda() ? best : static_cast<int>(cpu::automatic_tier());

@@ -14,26 +14,33 @@ DType real_part_of(DType dtype) {
   return dtype == DType::kComplex128 ? DType::kFloat64 : dtype;
 }
 
-void check_pair(const Call& call, const char* name, const BlockView& x, const BlockView& out) {
+struct Sparse {
+  const TensorView& values;
+  const LayoutView& layout;
+
+  operator BlockView() const { return {values, layout}; }
+};
+
+void check_pair(const Call& call, const char* name, const Sparse& x, const Sparse& out) {
   const Checks check(call.op);
   check.operand(name, x);
   check.output("out", out);
   check.alike("out", out.values, name, x.values);
-  check.same("block size", "out", out.layout->block_size, name, x.layout->block_size);
+  check.same("block size", "out", out.layout.block_size, name, x.layout.block_size);
 }
 
 template <class MakeSource>
-void map_blocks(const Call& call, const BlockView& x, const BlockView& out, const MakeSource& make_source) {
-  const LayoutView& layout = *out.layout;
+void map_blocks(const Call& call, const Sparse& x, const Sparse& out, const MakeSource& make_source) {
+  const LayoutView& layout = out.layout;
   if (layout.nnz() == 0) return;
   const Staged staged_x(call, x);
   const Staged staged_out(call, out, Staged::Use::kWrite);
   const int element_bytes = element_size(x.values.dtype);
-  const BlockMapProblem problem{.source = make_source(make_operand(staged_x.load(), {x.layout->batch()})),
+  const BlockMapProblem problem{.source = make_source(make_operand(staged_x.load(), {x.layout.batch()})),
                                 .out = make_operand(staged_out.view(), {layout.batch()}),
                                 .block_bytes = int64_t{layout.block_size} * layout.block_size * element_bytes,
                                 .dtype = real_part_of(x.values.dtype)};
-  if (x.layout->nnz() == 0) {
+  if (x.layout.nnz() == 0) {
     call.clear(problem.out.data, layout.nnz() * problem.block_bytes);
   } else {
     call.dispatch([&](auto& on) { cpu::map_blocks(on, on.cpu_tier(), problem); },

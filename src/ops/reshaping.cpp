@@ -109,7 +109,7 @@ CellSource Reshaping::backward(const Operand& grad) const {
     placed.emplace_back(*digit, result_stride);
     result_stride *= digit->size;
   }
-  std::ranges::stable_sort(placed, {}, [](const auto& pair) { return pair.first.stride; });
+  std::ranges::sort(placed, {}, [](const auto& pair) { return std::pair{pair.first.stride, pair.second}; });
   CellSource result{.x = grad,
                     .term_count = copies(),
                     .out_block_rows = source_.block_rows(),

@@ -112,8 +112,9 @@ std::vector<int64_t> ranks_in_rows(const Elements& elements, DType dtype, int64_
   std::vector<std::pair<double, int64_t>> row(cols);
   for (int64_t first = 0; first < std::ssize(elements); first += cols) {
     for (int64_t col = 0; col < cols; ++col) row[col] = {number_of(dtype, elements[first + col]).real(), col};
-    std::ranges::stable_sort(row, [](const auto& a, const auto& b) {
-      return a.first > b.first || (std::isnan(a.first) && !std::isnan(b.first));
+    std::ranges::sort(row, {}, [](const auto& cell) {
+      const bool is_nan = std::isnan(cell.first);
+      return std::tuple{!is_nan, is_nan ? 0.0 : -cell.first, cell.second};
     });
     for (int64_t rank = 0; rank < cols; ++rank) ranks[first + row[rank].second] = rank;
   }
