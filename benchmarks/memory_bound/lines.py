@@ -8,7 +8,7 @@ from torch import Tensor
 import brickwork as bw
 from benchmarks.data import blksprs_ops, blocks_of, fill_absent
 from benchmarks.memory_bound.base import Function, MemoryRow
-from benchmarks.row import Call
+from benchmarks.row import Call, Setting
 
 
 class Softmax(MemoryRow):
@@ -31,10 +31,14 @@ class Softmax(MemoryRow):
 
 
 class CausalSoftmax(Softmax):
-    """Under a pattern, which cuts the blocks on the diagonal."""
+    """Under a pattern, which cuts the blocks on the diagonal. Not a standard workload, so it has no floor."""
 
     operation = "causal softmax"
     blksprs_dtypes = ()
+
+    def __init__(self, setting: Setting, dtype: torch.dtype, block_size: int) -> None:
+        super().__init__(setting, dtype, block_size)
+        self.floors = ()
 
     def grid(self) -> Tensor:
         grid = super().grid().tril_()
