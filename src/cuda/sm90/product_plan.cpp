@@ -71,11 +71,22 @@ void choose_tiles(ProductPlan& plan, const ProductProblem& p, int multiprocessor
   }
 }
 
+/// The inner positions that a tile visits, on average.
+double mean_depth(const ProductProblem& p) { return density(p.b) * static_cast<double>(p.a.cols * p.terms); }
+
+/// Long, whole panels of kUnit are bound by L2 alone, and one deep ring draws more from it than two shallow
+/// ones.
+bool wants_deep_ring(const ProductPlan& plan, const ProductProblem& p) {
+  return plan.schedule == Schedule::kPanels && plan.narrow == kUnit && p.b.sparse && !p.a.sparse &&
+         p.a.rows >= kPanelWide && mean_depth(p) > 4 * kShortDepth;
+}
+
 /// With few steps per tile, finding the tiles is the bound, and more producers share that. They also hold
 /// tiles back from idle thread blocks, so longer tiles get fewer.
 int count_producers(const ProductPlan& plan, const ProductProblem& p) {
   if (plan.schedule == Schedule::kStrips) return kMaxProducers;
-  const double depth = density(p.b) * static_cast<double>(p.a.cols * p.terms);
+  if (wants_deep_ring(plan, p)) return 2;
+  const double depth = mean_depth(p);
   if (depth > 8 * kShortDepth || (p.b.sparse && plan.narrow < kUnit)) return 1;
   const bool has_small_blocks = p.out.sparse && p.out.block_size() < plan.narrow;
   // Tiles of kUnit have no registers left for more than two.
@@ -86,7 +97,7 @@ int count_producers(const ProductPlan& plan, const ProductProblem& p) {
 
 /// Small tiles are bound by starting their loads, and want as many thread blocks as keep two stages.
 int blocks_per_multiprocessor(const ProductPlan& plan, const ProductProblem& p) {
-  if (plan.schedule == Schedule::kStrips || plan.narrow == kMaxNarrow) return 1;
+  if (plan.schedule == Schedule::kStrips || plan.narrow == kMaxNarrow || wants_deep_ring(plan, p)) return 1;
   if (plan.narrow == kUnit || plan.producers > 1) return 2;
   const bool gathers_short_runs = plan.schedule == Schedule::kGathered && p.a.col_stride != 1;
   return plan.narrow == kSlice || p.b.sparse || gathers_short_runs ? 3 : 2;
