@@ -1,8 +1,10 @@
 """CPU products against the machine's peak rate of multiply-adds."""
 
+import atexit
 import functools
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -25,23 +27,30 @@ _FORMS = (
 
 
 @functools.cache
+def _peak_program() -> Path:
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    source, program = Path(__file__).parents[1] / "cpu_peak.cpp", folder / "cpu_peak"
+    compiler = os.environ.get("CXX", "c++")
+    subprocess.run(
+        [compiler, "-std=c++20", "-O2", "-march=native", "-fopenmp", source, "-o", program], check=True
+    )
+    return program
+
+
 def peak_gflops() -> dict[str, float]:
-    source = Path(__file__).parents[1] / "cpu_peak.cpp"
-    with tempfile.TemporaryDirectory() as folder:
-        program = Path(folder) / "cpu_peak"
-        compiler = os.environ.get("CXX", "c++")
-        subprocess.run(
-            [compiler, "-std=c++20", "-O2", "-march=native", "-fopenmp", source, "-o", program], check=True
-        )
-        peaks: dict[str, float] = json.loads(subprocess.check_output([program, str(torch.get_num_threads())]))
+    """Measured beside each row, since on a shared host it drifts by a fifth within a run."""
+    peaks: dict[str, float] = json.loads(
+        subprocess.check_output([_peak_program(), str(torch.get_num_threads())])
+    )
     return peaks
 
 
 class AgainstPeak(ProductRow):
     def measure(self) -> Record:
-        peak = peak_gflops()[dtype_name(self.product.dtype)]
         operands = Operands(self.product)
         (seconds,) = wall_seconds(self.product.device, operands.ours())
+        peak = peak_gflops()[dtype_name(self.product.dtype)]
         rate = operands.flops / seconds / 1e9
         return Record(
             seconds, rate=f"{rate:.0f} GFLOP/s", reference=f"peak {peak:.0f} GFLOP/s", ratio=rate / peak
