@@ -5,9 +5,6 @@
 namespace brickwork::cuda {
 namespace {
 
-/// Neighbouring small blocks share DRAM pages, so larger is better, while three still fit a multiprocessor.
-constexpr int kThreads = 384;
-
 template <class Shape, class E>
 __device__ void copy_edge_patch(const CopyProblem& p, const Patch& patch, const E* from, E* to) {
 #pragma unroll 1
@@ -27,7 +24,7 @@ __device__ void copy_edge_patch(const CopyProblem& p, const Patch& patch, const 
 }
 
 template <class E, class Shape>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kPatchThreads)
     copy_kernel(const __grid_constant__ CopyProblem p, const Tiling tiling) {
   using Row = Vector<E, Shape::kWidth>;
   if (global_thread() >= tiling.patches) return;
@@ -72,7 +69,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class E, class Shape>
 void launch_copy(const Queue& queue, const CopyProblem& p) {
   const Tiling tiling = tile_output<Shape>(p.out, p.batches);
-  launch<copy_kernel<E, Shape>>(queue, ceil_div(tiling.patches, kThreads), kThreads, 0, p, tiling);
+  launch<copy_kernel<E, Shape>>(queue, tiling.thread_blocks(), kPatchThreads, 0, p, tiling);
 }
 
 }  // namespace
