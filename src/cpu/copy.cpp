@@ -1,5 +1,7 @@
 // Cuts a copy into tiles that lie in one block of each side. Memory sets the pace, so one tier serves all.
+#include <algorithm>
 #include <array>
+#include <optional>
 #include <span>
 
 #include "cpu/backend.h"
@@ -196,9 +198,36 @@ class Copier {
   int64_t side_ = kMaxTileSide;
 };
 
+bool has_plain_blocks(const Operand& x) {
+  const int64_t size = x.block_size();
+  return x.sparse && !x.stored_by_col && x.index.nnz() != 0 && (x.rows | x.cols) % size == 0 &&
+         x.col_stride == 1 && x.row_stride == size && x.block_stride == size * size;
+}
+
+/// A change of layout alone is a block map, which spends less on each small block.
+std::optional<BlockMapProblem> as_block_map(const CopyProblem& problem) {
+  const Operand& x = problem.x;
+  const Operand& out = problem.out;
+  const bool same_grid = x.block_shift == out.block_shift && x.rows == out.rows && x.cols == out.cols &&
+                         (x.batch.rank == 0 || (x.batch.rank == 1 && x.batch.strides[0] == 1));
+  const bool fills_zeros = std::ranges::all_of(problem.fill, [](unsigned char byte) { return byte == 0; });
+  if (!same_grid || !fills_zeros || !has_plain_blocks(x) || !has_plain_blocks(out)) return std::nullopt;
+  BlockMapProblem map{
+      .source = {.x = x, .out_block_rows = x.index.rows.lines, .out_block_cols = x.index.cols.lines},
+      .out = out,
+      .block_bytes = out.block_stride * problem.element_bytes};
+  map.source.cells.add_axis(problem.batches * x.index.rows.lines * x.index.cols.lines, 1);
+  return map;
+}
+
 }  // namespace
 
 void copy(const Queue& queue, const CopyProblem& problem) {
+  if (const auto map = as_block_map(problem)) {
+    // Tiers differ only in how they sum.
+    map_blocks(queue, CpuTier::kBaseline, *map);
+    return;
+  }
   if (problem.element_bytes == 1) Copier<1>(problem).run(queue);
   if (problem.element_bytes == 2) Copier<2>(problem).run(queue);
   if (problem.element_bytes == 4) Copier<4>(problem).run(queue);
