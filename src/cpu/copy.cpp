@@ -5,7 +5,7 @@
 #include <span>
 
 #include "cpu/backend.h"
-#include "cpu/narrow_blocks.h"
+#include "cpu/block_picker.h"
 #include "cpu/rectangles.h"
 #include "cpu/stored_blocks.h"
 #include "cpu/tasks.h"
@@ -14,7 +14,7 @@ namespace brickwork::cpu {
 namespace {
 
 constexpr double kBytesPerThread = 256 << 10;
-constexpr int64_t kMaxTileSide = 128;
+constexpr int64_t kMaxTileSide = BlockPicker::kMaxSide;
 // The size of a task: in columns of a dense output, and in elements of a sparse one.
 constexpr int64_t kBandCols = 4096;
 constexpr int64_t kTaskElements = 64 << 10;
@@ -156,8 +156,8 @@ class Copier {
     const int64_t size = out_.block_size();
     const int band_shift = out_.block_shift - lowest_bit(side_);
     CopyPipeline<kBytes> pipeline(side_);
-    const bool narrow = NarrowBlocks::serves(x_, out_, kBytes);
-    NarrowBlocks narrow_blocks(x_, out_, kBytes);
+    const bool picks = BlockPicker::serves(x_, out_, kBytes);
+    BlockPicker picker(x_, out_, kBytes);
     StoredBlocks blocks(out_);
     for (int64_t band = first; band < last; ++band) {
       const StoredBlock block = blocks.at(band >> band_shift);
@@ -165,8 +165,8 @@ class Copier {
       const int64_t col = block.block_col * size;
       const Corner to =
           corner(out_, static_cast<Element*>(out_.data) + out_.offset_in_block(block.position, row, col));
-      if (narrow && row + size <= x_.rows && col + size <= x_.cols) {
-        narrow_blocks.add(source(x_.matrix(block.batch), row, col).data, to.data);
+      if (picks && row + size <= x_.rows && col + size <= x_.cols) {
+        picker.add(source(x_.matrix(block.batch), row, col).data, to.data);
         continue;
       }
       const int64_t rows = lesser(side_, out_.rows - row);
@@ -174,7 +174,7 @@ class Copier {
       if (rows < side_ || cols < size) fill_rectangle<kBytes>(Move{}, to, side_, size);
       if (rows > 0) write_tiles(x_.matrix(block.batch), row, col, to, rows, cols, pipeline);
     }
-    narrow_blocks.finish();
+    picker.finish();
     pipeline.finish();
   }
 

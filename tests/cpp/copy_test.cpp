@@ -38,11 +38,13 @@ TEST_P(Copy, LargerBlocks) {
 }
 
 // Large enough for the CPU to write past its caches.
-TEST_P(Copy, NarrowBlocksIntoALargeOutput) {
+TEST_P(Copy, BlocksIntoALargeOutput) {
   for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
     CopyCase test{.shape = {1100, 8192 / element_size(dtype)}, .dtype = dtype};
-    test.out = {.block = 16, .density = 0.97};
-    check(test);
+    for (const int block : {16, 128}) {
+      test.out = {.block = block, .density = 0.97};
+      check(test);
+    }
   }
 }
 

@@ -1,5 +1,5 @@
-// Copies whole blocks out of a dense matrix, for blocks no wider than a cache line. Every row of such a block
-// is a cache miss that the processor cannot foresee, so the number of misses in flight sets the pace.
+// Copies whole blocks out of a dense matrix. Every row of a block starts with a cache miss that the processor
+// cannot foresee, so the number of misses in flight sets the pace.
 #pragma once
 
 #include <array>
@@ -14,14 +14,17 @@
 
 namespace brickwork::cpu {
 
-class NarrowBlocks {
+class BlockPicker {
  public:
+  static constexpr int kMaxSide = 128;
+  static constexpr int kMaxWidth = 512;
+
   static bool serves(const Operand& x, const Operand& out, int bytes) {
     return !x.sparse && x.col_stride == 1 && out.col_stride == 1 && out.row_stride == out.block_size() &&
-           out.block_size() * bytes <= kCacheLine;
+           out.block_size() <= kMaxSide && out.block_size() * bytes <= kMaxWidth;
   }
 
-  NarrowBlocks(const Operand& x, const Operand& out, int bytes)
+  BlockPicker(const Operand& x, const Operand& out, int bytes)
       : rows_(out.block_size()),
         width_(rows_ * bytes),
         from_stride_(x.row_stride * bytes),
@@ -67,8 +70,9 @@ class NarrowBlocks {
     const int64_t rows = rows_;
     const int64_t stride = from_stride_;
     for (int64_t row = 0; row < rows; ++row) {
-      __builtin_prefetch(later + row * stride, 0, 1);
+#pragma GCC unroll 32
       for (int at = 0; at < kWidth; at += kPiece) {
+        if (at % kCacheLine == 0) __builtin_prefetch(later + row * stride + at, 0, 1);
         copy_piece<kStreams>(block.from + row * stride + at, block.to + row * kWidth + at);
       }
     }
@@ -83,6 +87,9 @@ class NarrowBlocks {
     if (width_ == 16) copy.template operator()<16>();
     if (width_ == 32) copy.template operator()<32>();
     if (width_ == 64) copy.template operator()<64>();
+    if (width_ == 128) copy.template operator()<128>();
+    if (width_ == 256) copy.template operator()<256>();
+    if (width_ == kMaxWidth) copy.template operator()<kMaxWidth>();
   }
 
   int64_t rows_;
