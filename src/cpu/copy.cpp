@@ -7,6 +7,7 @@
 #include "cpu/backend.h"
 #include "cpu/block_picker.h"
 #include "cpu/rectangles.h"
+#include "cpu/small_transposer.h"
 #include "cpu/stored_blocks.h"
 #include "cpu/tasks.h"
 
@@ -158,6 +159,8 @@ class Copier {
     CopyPipeline<kBytes> pipeline(side_);
     const bool picks = BlockPicker::serves(x_, out_, kBytes);
     BlockPicker picker(x_, out_, kBytes);
+    const bool transposes = SmallTransposer<kBytes>::serves(x_, out_);
+    SmallTransposer<kBytes> transposer;
     StoredBlocks blocks(out_);
     for (int64_t band = first; band < last; ++band) {
       const StoredBlock block = blocks.at(band >> band_shift);
@@ -165,9 +168,11 @@ class Copier {
       const int64_t col = block.block_col * size;
       const Corner to =
           corner(out_, static_cast<Element*>(out_.data) + out_.offset_in_block(block.position, row, col));
-      if (picks && row + size <= x_.rows && col + size <= x_.cols) {
-        picker.add(source(x_.matrix(block.batch), row, col).data, to.data);
-        continue;
+      if ((picks || transposes) && row + size <= x_.rows && col + size <= x_.cols) {
+        if (const std::byte* from = source(x_.matrix(block.batch), row, col).data) {
+          picks ? picker.add(from, to.data) : transposer.add(from, to.data);
+          continue;
+        }
       }
       const int64_t rows = lesser(side_, out_.rows - row);
       const int64_t cols = lesser(size, out_.cols - col);
@@ -175,6 +180,7 @@ class Copier {
       if (rows > 0) write_tiles(x_.matrix(block.batch), row, col, to, rows, cols, pipeline);
     }
     picker.finish();
+    transposer.finish();
     pipeline.finish();
   }
 
