@@ -1,6 +1,7 @@
 // The whole public C++ API.
 #pragma once
 
+#include "brickwork/attention.h"
 #include "brickwork/block_view.h"
 #include "brickwork/context.h"
 #include "brickwork/errors.h"

@@ -28,7 +28,8 @@ struct Context {
   Allocator* allocator = nullptr;
   /// Lets float32 products on a GPU round their inputs to TF32.
   bool allow_tf32 = false;
-  /// Makes `scatter` on a GPU give the same bits on every run, as all other operations always do.
+  /// On a GPU, makes `scatter` and the gradient of an attention bias that is shared by batches or heads give
+  /// the same bits on every run, as all else always does.
   bool deterministic = false;
 };
 

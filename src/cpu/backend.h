@@ -1,6 +1,7 @@
 // What the CPU back end offers to the operations.
 #pragma once
 
+#include "core/attention_problem.h"
 #include "core/block_map.h"
 #include "core/indexed_problem.h"
 #include "core/problems.h"
@@ -23,6 +24,8 @@ void combine(const Queue& queue, CpuTier tier, const CombineProblem& problem);
 void map_blocks(const Queue& queue, CpuTier tier, const BlockMapProblem& problem);
 void gather(const Queue& queue, const IndexedProblem& problem);
 void scatter(const Queue& queue, CpuTier tier, const IndexedProblem& problem, ScatterMode mode);
+void attention(const Queue& queue, CpuTier tier, const AttentionProblem& problem);
+void attention_backward(const Queue& queue, CpuTier tier, const AttentionProblem& problem);
 void select_topk(const Queue& queue, const TopkProblem& problem);
 
 /// Calls `step(item)` for every item below `count`, in any order.

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "core/attention_problem.h"
 #include "core/block_map.h"
 #include "core/indexed_problem.h"
 #include "core/problems.h"
@@ -46,6 +47,8 @@ void combine(const Queue& queue, const CombineProblem& problem);
 void map_blocks(const Queue& queue, const BlockMapProblem& problem);
 void gather(const Queue& queue, const IndexedProblem& problem);
 void scatter(const Queue& queue, const IndexedProblem& problem, ScatterMode mode);
+void attention(const Queue& queue, CudaTier tier, const AttentionProblem& problem);
+void attention_backward(const Queue& queue, CudaTier tier, const AttentionProblem& problem);
 void select_topk(const Queue& queue, const TopkProblem& problem);
 
 }  // namespace brickwork::cuda

@@ -22,12 +22,13 @@ bool is_aligned(const TensorView& values) {
 }
 
 /// The same elements with strides that the kernels accept, if there are such. An axis of size 1 can have any.
-std::optional<Dims> regular_strides(const TensorView& dense, Staged::Use use) {
+std::optional<Dims> regular_strides(const TensorView& dense, Staged::Use use, Staged::Order order) {
   const int64_t alignment = alignment_of(dense);
   for (int axis = 0; axis < dense.shape.rank() - 2; ++axis) {
     if (dense.shape[axis] > 1 && (dense.strides[axis] < 0 || dense.strides[axis] % alignment != 0)) return {};
   }
   for (const auto& [unit, other] : {std::pair{-1, -2}, std::pair{-2, -1}}) {
+    if (unit == -2 && order == Staged::Order::kByRows) continue;
     // TMA stores whole vectors, also past the end of a row.
     if (use == Staged::Use::kWrite && dense.shape[unit] % alignment != 0) continue;
     Dims strides = dense.strides;
@@ -48,12 +49,13 @@ TensorView without_repeats(TensorView dense) {
 
 }  // namespace
 
-Staged::Staged(const Call& call, const BlockView& original, Use use) : call_(call), view_(original) {
+Staged::Staged(const Call& call, const BlockView& original, Use use, Order order)
+    : call_(call), view_(original) {
   TensorView& values = view_.values;
   if (values.shape.product() == 0) return;
   if (is_aligned(values)) {
     if (view_.layout && values.is_contiguous()) return;
-    if (const auto strides = view_.layout ? std::nullopt : regular_strides(values, use)) {
+    if (const auto strides = view_.layout ? std::nullopt : regular_strides(values, use, order)) {
       values.strides = *strides;
       return;
     }

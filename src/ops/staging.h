@@ -11,9 +11,11 @@ namespace brickwork {
 class Staged {
  public:
   enum class Use : std::uint8_t { kRead, kWrite };
+  /// Of a dense operand: whether its stride of 1 must lie along its rows.
+  enum class Order : std::uint8_t { kEither, kByRows };
 
   /// Allocates scratch if the kernels cannot use `original` in place.
-  Staged(const Call& call, const BlockView& original, Use use = Use::kRead);
+  Staged(const Call& call, const BlockView& original, Use use = Use::kRead, Order order = Order::kEither);
 
   /// For an input: fills the scratch, if any, and returns what the kernel should read.
   const BlockView& load() const;

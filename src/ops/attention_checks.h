@@ -1,0 +1,18 @@
+// The argument checks of attention. Each throws ArgumentError.
+#pragma once
+
+#include "brickwork/attention.h"
+
+namespace brickwork {
+
+/// The dtype that sums are kept in.
+inline DType wide_of(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
+
+void check_attention(const char* op, const AttentionInputs& inputs, const AttentionOutputs& outputs);
+
+/// Follows `check_attention`.
+void check_attention_gradients(const char* op, const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                               const TensorView& grad_out, const std::optional<TensorView>& grad_lse,
+                               const AttentionGradients& gradients);
+
+}  // namespace brickwork
