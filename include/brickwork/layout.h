@@ -26,13 +26,15 @@ struct LayoutView {
   bool swapped = false;
   const void* masks = nullptr;
   const void* entries = nullptr;
+  /// Otherwise only the device knows the block count, and `source_nnz` is that of a full grid.
+  bool counted = true;
 
   Dims batch() const { return {shape.begin(), shape.end() - 2}; }
   std::int64_t block_rows() const { return (shape[-2] + block_size - 1) / block_size; }
   std::int64_t block_cols() const { return (shape[-1] + block_size - 1) / block_size; }
   /// [*batch, block_rows, block_cols]
   Dims grid_shape() const;
-  /// Stored blocks over the whole batch.
+  /// Stored blocks over the whole batch. Throws ArgumentError if the layout was built without waiting.
   std::int64_t nnz() const;
   /// [nnz, block_size, block_size]; blocks follow the row-major order of the grid.
   Dims values_shape() const { return {nnz(), block_size, block_size}; }
@@ -49,6 +51,11 @@ class Layout {
   /// default whole blocks.
   static Layout from_grid(const TensorView& grid, int block_size,
                           const std::optional<Dims>& matrix_shape = {}, const Context& context = {});
+  /// The same, for capture in a CUDA graph: the index is sized for a full grid, and the blocks are never
+  /// counted. Such a layout serves attention, but cannot hold values.
+  static Layout from_grid_without_waiting(const TensorView& grid, int block_size,
+                                          const std::optional<Dims>& matrix_shape = {},
+                                          const Context& context = {});
   /// The blocks of `x` that hold anything but zero; NaN counts.
   static Layout from_dense(const TensorView& x, int block_size, const Context& context = {});
   /// The same for the block-sparse tensor `values` in `layout`, cut into blocks of `block_size`.
