@@ -42,15 +42,20 @@ class Layout:
         grid: bool `[*batch, block_rows, block_cols]`; True marks a stored block. It is not kept.
         block_size: 16, 32, 64, 128 or a larger power of two.
         shape: `(rows, cols)` in elements, if the last blocks are only partly used. The batch may precede it.
+        wait: if False, the blocks are never counted and the index is sized for a full grid, so a CUDA graph
+            can capture the building. Such a layout serves attention, but holds no values and has no `nnz`.
     """
 
     __module__ = "brickwork"
 
-    def __init__(self, grid: Tensor, block_size: int, shape: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, grid: Tensor, block_size: int, shape: Sequence[int] | None = None, *, wait: bool = True
+    ) -> None:
         check_type("Layout", "grid", grid, Tensor)
+        check_type("Layout", "wait", wait, bool)
         block_size = as_integer("Layout", "block_size", block_size)
         matrix = _matrix_shape("Layout", shape, grid)
-        self._assign(build_index(_C.layout_from_grid, grid, block_size, matrix))
+        self._assign(build_index(_C.layout_from_grid, grid, block_size, matrix, wait))
 
     def _assign(self, parts: LayoutParts) -> None:
         # The binding reads these six by name. They are the fields of the C++ LayoutView.
@@ -192,7 +197,12 @@ class Layout:
 
     @property
     def nnz(self) -> int:
-        """The number of stored blocks over the whole batch."""
+        """The number of stored blocks over the whole batch. Raises ValueError after `wait=False`."""
+        if not self._counted:
+            raise ValueError(
+                "Layout: this one was built with wait=False and serves attention only, expected one whose "
+                "blocks were counted; build it with wait=True to hold values or to know nnz"
+            )
         # A tensor size, so that compiled code is not specialised on it.
         return self._entries.shape[0] * self._repeats
 
@@ -213,6 +223,11 @@ class Layout:
         """The layout of the transposed matrices. Shares the index."""
         shape = self._shape
         return self._view((*shape[:-2], shape[-1], shape[-2]), self._source_batch, not self._swapped)
+
+    @property
+    def _counted(self) -> bool:
+        # The entries tell, so that whatever carries the index carries this too.
+        return self._entries.dim() == 2
 
     @property
     def _grid_shape(self) -> Shape:
@@ -299,13 +314,11 @@ class Layout:
         return _C.layout_equal(self, other)
 
     def __hash__(self) -> int:
-        return hash((self._shape, self._block_size, self.nnz))
+        return hash((self._shape, self._block_size))
 
     def __repr__(self) -> str:
-        return (
-            f"Layout(shape={self._shape}, block_size={self._block_size}, nnz={self.nnz}, "
-            f"density={self.density:.3g}, device='{self.device}')"
-        )
+        count = f"nnz={self.nnz}, density={self.density:.3g}" if self._counted else "wait=False"
+        return f"Layout(shape={self._shape}, block_size={self._block_size}, {count}, device='{self.device}')"
 
     def __str__(self) -> str:
         """The summary, and a picture of the first matrix."""
@@ -319,14 +332,18 @@ class Layout:
             "grid": self._source.grid,
             "block_size": self._block_size,
             "shape": self._shape,
-            "nnz": self.nnz,
+            "nnz": self.nnz if self._counted else None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("Layout", state)
         shape = as_shape("Layout", "the saved shape", state["shape"])
-        layout = Layout(state["grid"], state["block_size"], shape[-2:])._expand(shape[:-2])
-        check_same("Layout", "block count", "the saved grid", layout.nnz, "the saved layout", state["nnz"])
+        counted = state["nnz"] is not None
+        layout = Layout(state["grid"], state["block_size"], shape[-2:], wait=counted)._expand(shape[:-2])
+        if counted:
+            check_same(
+                "Layout", "block count", "the saved grid", layout.nnz, "the saved layout", state["nnz"]
+            )
         self.__dict__.update(layout.__dict__)
 
 

@@ -1,13 +1,13 @@
 """Builders of attention patterns. Query i is a row and key j a column; `&` and `|` combine patterns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
-from brickwork import _C, _checks, _index
+from brickwork import _C, _checks, _index, _mask_mod
 from brickwork._pattern import Pattern, PatternParts
 
-__all__ = ["causal", "from_mask", "global_tokens", "window"]
+__all__ = ["causal", "documents", "from_mask", "from_mask_mod", "global_tokens", "strided", "window"]
 
 
 def causal(n: int, block_size: int, *, device: _index.DeviceLike | None = None) -> Pattern:
@@ -27,12 +27,48 @@ def global_tokens(n: int, block_size: int, count: int, *, device: _index.DeviceL
     )
 
 
+def strided(n: int, block_size: int, stride: int, *, device: _index.DeviceLike | None = None) -> Pattern:
+    """Keeps the pairs where i - j is a multiple of `stride`, among `n` tokens."""
+    return _build("patterns.strided", _C.pattern_strided, device, n=n, block_size=block_size, stride=stride)
+
+
+def documents(ids: torch.Tensor, block_size: int) -> Pattern:
+    """Keeps the pairs with equal `ids`, int32 or int64 `[*batch, tokens]` in any order.
+
+    Ids of shape `[B, tokens]` give the batch shape `(B, 1)`, which attention shares among its heads.
+    """
+    op = "patterns.documents"
+    _checks.check_type(op, "ids", ids, torch.Tensor)
+    block_size = _checks.as_integer(op, "block_size", block_size)
+    return Pattern._from_parts(_index.build_index(_C.pattern_documents, ids.resolve_neg(), block_size))
+
+
 def from_mask(mask: torch.Tensor, block_size: int) -> Pattern:
     """Keeps the pairs where `mask`, bool `[*batch, queries, keys]`, is True, as PyTorch's attention does."""
     op = "patterns.from_mask"
     _checks.check_type(op, "mask", mask, torch.Tensor)
     block_size = _checks.as_integer(op, "block_size", block_size)
     return Pattern._from_parts(_index.build_index(_C.pattern_from_mask, mask, block_size))
+
+
+def from_mask_mod(
+    fn: _mask_mod.MaskMod, shape: Sequence[int], block_size: int, *, device: _index.DeviceLike | None = None
+) -> Pattern:
+    """Keeps the pairs where `fn(b, h, q_idx, kv_idx)`, a mask function of FlexAttention, is True.
+
+    `shape` is `(queries, keys)` or `(B, H, queries, keys)`; give 1 for an axis that `fn` ignores. Every pair
+    is evaluated, a bounded number at a time. Tensors that `fn` captures must be on `device`.
+    """
+    op = "patterns.from_mask_mod"
+    if not callable(fn):
+        raise _checks.wrong_type(op, "fn", fn, "a function of (b, h, q_idx, kv_idx)")
+    sizes = _checks.as_shape(op, "shape", shape)
+    if len(sizes) not in (2, 4):
+        raise ValueError(f"{op}: shape is {sizes}, expected (queries, keys) or (B, H, queries, keys)")
+    block_size = _checks.as_integer(op, "block_size", block_size)
+    place = _index.index_device(op, device)
+    strips = _mask_mod.StripMaker(fn, heads=_checks.padded_to(sizes, 4)[1], keys=sizes[-1], device=place)
+    return Pattern._from_parts(_index.build_index(_C.pattern_from_strips, strips, sizes, block_size, place))
 
 
 def _build(

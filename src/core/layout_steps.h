@@ -1,5 +1,5 @@
-// The steps that turn the row bits of a layout into its whole index. A step is a function of one work-item
-// number that runs unchanged on the CPU and on a GPU.
+// The steps that build and read a layout. A step is a function of one work-item number that runs unchanged on
+// the CPU and on a GPU. Only a GPU runs TransposeWords and WriteEntries; see cpu/layout_index.h.
 #pragma once
 
 #include "core/operand.h"
@@ -118,7 +118,8 @@ struct WriteEntries {
     auto entry = static_cast<int32_t>(own_prefix[item] - own_prefix[0]);
     axis.words[item].rank = entry;
     if (place.word == 0) axis.offsets[line] = entry;
-    if (item == 0) axis.offsets[index.source_batches * axis.lines] = static_cast<int32_t>(index.source_nnz);
+    if (item == 0)
+      axis.offsets[index.source_batches * axis.lines] = static_cast<int32_t>(prefix[row_words(index)]);
 
     for (uint32_t bits = axis.words[item].bits; bits != 0; bits &= bits - 1, ++entry) {
       const int32_t cell = place.first_cell() + lowest_bit(bits);

@@ -10,7 +10,40 @@ namespace brickwork {
 struct WordStates {
   uint32_t kept = 0;
   uint32_t partial = 0;
+
+  /// For blocks that keep `any` of their pairs, and if so perhaps `all`.
+  BW_HOST_DEVICE static WordStates alike(bool any, bool all) {
+    return {any ? ~0U : 0, any && !all ? ~0U : 0};
+  }
 };
+
+/// Pairs of tokens, with both ends included.
+struct Rectangle {
+  int64_t top;
+  int64_t left;
+  int64_t bottom;
+  int64_t right;
+};
+
+/// For a rule that tells the state of any rectangle: asks about the whole word before it asks about blocks.
+template <class Rule>
+BW_HOST_DEVICE WordStates classify_rectangles(const Rule& rule, const WordPlace& place, int cells) {
+  const int shift = rule.block_shift;
+  const int64_t row = place.block_row;
+  const auto states_of = [&](int64_t col, int count) {
+    return rule.states_in({row << shift, col << shift, lesser((row + 1) << shift, rule.tokens) - 1,
+                           lesser((col + count) << shift, rule.tokens) - 1});
+  };
+  const WordStates whole = states_of(place.first_cell(), cells);
+  if (whole.partial == 0) return whole;
+  WordStates states;
+  for (int i = 0; i < cells; ++i) {
+    const WordStates block = states_of(place.first_cell() + i, 1);
+    states.kept |= block.kept & (1U << i);
+    states.partial |= block.partial & (1U << i);
+  }
+  return states;
+}
 
 /// Keeps (i, j) if j - i lies from `lowest` to `highest`, or if i or j is below `leading`.
 /// Classification is exact if one of the two conditions is never met.
@@ -26,28 +59,45 @@ struct BandRule {
     return low_bits(leading - col) | (low_bits(row + highest + 1 - col) & ~low_bits(row + lowest - col));
   }
 
-  /// All bits alike, for `count` blocks of a row taken as one rectangle.
-  BW_HOST_DEVICE WordStates span(int64_t block_row, int64_t block_col, int count) const {
-    const int64_t top = block_row << block_shift;
-    const int64_t left = block_col << block_shift;
-    const int64_t bottom = lesser((block_row + 1) << block_shift, tokens) - 1;
-    const int64_t right = lesser((block_col + count) << block_shift, tokens) - 1;
-    const bool any =
-        lesser(top, left) < leading || greater(left - bottom, lowest) <= lesser(right - top, highest);
-    const bool all = lesser(bottom, right) < leading || (left - bottom >= lowest && right - top <= highest);
-    return {any ? ~0U : 0, any && !all ? ~0U : 0};
+  BW_HOST_DEVICE WordStates states_in(const Rectangle& r) const {
+    const bool any = lesser(r.top, r.left) < leading ||
+                     greater(r.left - r.bottom, lowest) <= lesser(r.right - r.top, highest);
+    const bool all =
+        lesser(r.bottom, r.right) < leading || (r.left - r.bottom >= lowest && r.right - r.top <= highest);
+    return WordStates::alike(any, all);
   }
 
   BW_HOST_DEVICE WordStates classify(const WordPlace& place, int cells) const {
-    const WordStates whole = span(place.block_row, place.first_cell(), cells);
-    if (whole.partial == 0) return whole;
-    WordStates states;
-    for (int i = 0; i < cells; ++i) {
-      const WordStates block = span(place.block_row, place.first_cell() + i, 1);
-      states.kept |= block.kept & (1U << i);
-      states.partial |= block.partial & (1U << i);
-    }
-    return states;
+    return classify_rectangles(*this, place, cells);
+  }
+};
+
+/// Keeps (i, j) if i - j is a multiple of `stride`.
+struct StrideRule {
+  int64_t tokens;
+  int block_shift;
+  int64_t stride;
+
+  /// How far `value` lies above a multiple of the stride.
+  BW_HOST_DEVICE int64_t excess(int64_t value) const {
+    const int64_t remainder = value % stride;
+    return remainder < 0 ? remainder + stride : remainder;
+  }
+
+  BW_HOST_DEVICE uint32_t bits(int64_t /*batch*/, int64_t row, int64_t col) const {
+    uint32_t bits = 0;
+    for (int64_t i = excess(row - col); i < kMaskBits; i += stride) bits |= 1U << i;
+    return bits;
+  }
+
+  BW_HOST_DEVICE WordStates states_in(const Rectangle& r) const {
+    const int64_t lowest = r.left - r.bottom;
+    const int64_t highest = r.right - r.top;
+    return WordStates::alike(highest - excess(highest) >= lowest, stride == 1 || lowest == highest);
+  }
+
+  BW_HOST_DEVICE WordStates classify(const WordPlace& place, int cells) const {
+    return classify_rectangles(*this, place, cells);
   }
 };
 
@@ -113,19 +163,23 @@ struct MaskRule {
   }
 };
 
-/// One item per row word.
+/// One item per `run` row words, which lie in one line.
 template <class Rule>
 struct ClassifyWords {
   LayoutIndex kept;
   AxisIndex partial;
+  int run;
   Rule rule;
 
   BW_HOST_DEVICE void operator()(int64_t item) const {
-    const WordPlace place(kept.rows, item);
-    const int cells = place.cells(kept);
-    const WordStates states = rule.classify(place, cells);
-    kept.rows.words[item].bits = states.kept & low_bits(cells);
-    partial.words[item].bits = states.partial & low_bits(cells);
+    const int64_t end = (item + 1) * run;
+    WordPlace place(kept.rows, end - run);
+    for (int64_t word = end - run; word < end; ++word, ++place.word) {
+      const int cells = place.cells(kept);
+      const WordStates states = rule.classify(place, cells);
+      kept.rows.words[word].bits = states.kept & low_bits(cells);
+      partial.words[word].bits = states.partial & low_bits(cells);
+    }
   }
 };
 
@@ -155,23 +209,27 @@ struct KeepPartial {
   }
 };
 
-/// One item per word of the blocks' bit masks.
+/// One item per `run` words of the blocks' bit masks, which lie in one block.
 template <class Rule>
 struct WriteBlockBits {
   Operand partial;
   uint16_t* bits;
+  int run;
   Rule rule;
 
   BW_HOST_DEVICE void operator()(int64_t item) const {
     const int shift = partial.block_shift;
-    const int64_t element = item * kMaskBits;
-    const StoredBlock block = partial.stored_block(element >> (2 * shift));
-    const int64_t row =
-        (int64_t{block.block_row} << shift) + ((element >> shift) & (partial.block_size() - 1));
-    const int64_t col = (int64_t{block.block_col} << shift) + (element & (partial.block_size() - 1));
-    const bool inside = row < partial.rows && col < partial.cols;
-    bits[item] =
-        static_cast<uint16_t>(inside ? rule.bits(block.batch, row, col) & low_bits(partial.cols - col) : 0);
+    const int64_t first = item * run;
+    const StoredBlock block = partial.stored_block((first * kMaskBits) >> (2 * shift));
+    for (int64_t word = first; word < first + run; ++word) {
+      const int64_t element = word * kMaskBits;
+      const int64_t row =
+          (int64_t{block.block_row} << shift) + ((element >> shift) & (partial.block_size() - 1));
+      const int64_t col = (int64_t{block.block_col} << shift) + (element & (partial.block_size() - 1));
+      const bool inside = row < partial.rows && col < partial.cols;
+      bits[word] =
+          static_cast<uint16_t>(inside ? rule.bits(block.batch, row, col) & low_bits(partial.cols - col) : 0);
+    }
   }
 };
 

@@ -36,6 +36,8 @@ bool TensorView::is_contiguous() const {
 Dims LayoutView::grid_shape() const { return with_matrix(batch(), block_rows(), block_cols()); }
 
 int64_t LayoutView::nnz() const {
+  if (!counted)
+    fail("Layout.nnz", "the layout was built without waiting, expected one whose blocks were counted");
   return source_nnz == 0 ? 0 : Dims{source_nnz, batch().product() / source_batch.product()}.product();
 }
 

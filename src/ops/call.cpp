@@ -59,7 +59,14 @@ void Call::exclusive_sum(int64_t* values, int64_t count) const {
 void Call::transfer(void* to, const void* from, std::size_t bytes, bool wait) const {
   if (bytes == 0) return;
   dispatch([&](auto&) { std::memcpy(to, from, bytes); },
-           [&](auto& call) { cuda::transfer(call, to, from, bytes, wait); });
+           [&](auto& call) {
+             if (wait && cuda::is_capturing(call)) {
+               fail<Error>(op,
+                           "this waits for the device, which a CUDA graph cannot capture. Do it before the "
+                           "capture, or use a layout builder that does not wait");
+             }
+             cuda::transfer(call, to, from, bytes, wait);
+           });
 }
 
 Buffer clone(const char* op, const void* memory, std::size_t bytes, Device from, Device to,

@@ -22,6 +22,11 @@ void Checks::operand(const char* name, const BlockView& view) const {
   const TensorView& values = view.values;
   if (view.layout) {
     block_size(view.layout->block_size);
+    if (!view.layout->counted) {
+      fail(op_, name,
+           " has a layout that was built without waiting and serves attention only, expected one whose "
+           "blocks were counted");
+    }
     same("device", name, values.device, "its layout", view.layout->device);
     if (values.shape != view.layout->values_shape()) {
       fail(op_, name, " has values of shape ", values.shape, ", expected ", view.layout->values_shape(),

@@ -64,14 +64,15 @@ Layout Layout::expand(const Dims& batch, const Context& context) const {
          " broadcasts to");
   }
   expanded.source_batch = padded_to(view_.source_batch, batch.rank());
-  const int64_t nnz = expanded.nnz();
+  const int64_t nnz = view_.counted ? expanded.nnz() : 0;
   if (batch.product() != 0 && expands_in_place(expanded.source_batch, batch))
     return {expanded, masks_, entries_};
 
   const Call call(kOp, view_.device, context);
   LayoutBuilder builder(call, expanded.shape, view_.block_size);
   const Operand source = make_operand(view_, builder.batch_space());
-  return builder.write(SetSource{SetOperation::kUnite, source, source}).finish(nnz);
+  builder.write(SetSource{SetOperation::kUnite, source, source});
+  return view_.counted ? builder.finish(nnz) : builder.finish_uncounted();
 }
 
 Layout Layout::to(Device device, const Context& context) const {

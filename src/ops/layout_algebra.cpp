@@ -20,7 +20,7 @@ Layout combine(const char* op, SetOperation operation, const LayoutView& a, cons
                         a.block_size);
   const BatchSpace space = builder.batch_space();
   builder.write(SetSource{operation, make_operand(source_of(a), space), make_operand(source_of(b), space)});
-  if (operation != SetOperation::kComplement) return builder.finish().expand(batch, context);
+  if (operation != SetOperation::kComplement || !a.counted) return builder.finish().expand(batch, context);
   return builder.finish(source_of(a).grid_shape().product() - a.source_nnz).expand(batch, context);
 }
 
@@ -55,8 +55,10 @@ Layout structural_product(const LayoutView& a, const LayoutView& b, const Contex
 bool equal(const LayoutView& a, const LayoutView& b, const Context& context) {
   const Call call("layout comparison", a.device, context);
   Checks(call.op).same("device", "b", b.device, "a", a.device);
-  if (a.shape != b.shape || a.block_size != b.block_size || a.nnz() != b.nnz()) return false;
-  if (a.nnz() == 0 || (a.masks == b.masks && a.swapped == b.swapped && a.source_batch == b.source_batch))
+  if (a.shape != b.shape || a.block_size != b.block_size) return false;
+  if (a.counted && b.counted && a.nnz() != b.nnz()) return false;
+  if (a.shape.product() == 0 || (a.counted && b.counted && a.nnz() == 0) ||
+      (a.masks == b.masks && a.swapped == b.swapped && a.source_batch == b.source_batch))
     return true;
 
   const BatchSpace space{common_source_batch(call, a, b)};

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "cpu/layout_index.h"
 #include "ops/checks.h"
 
 namespace brickwork {
@@ -25,7 +26,7 @@ LayoutBuilder::LayoutBuilder(const Call& call, const Dims& shape, int block_size
   view_.block_size = block_size;
   view_.device = call.device;
   view_.source_batch = batch_of(shape);
-  masks_ = call.allocate(masks_bytes(view_));
+  masks_ = allocate_index(call, masks_bytes(view_));
   view_.masks = masks_.get();
 }
 
@@ -37,6 +38,12 @@ Layout LayoutBuilder::finish(std::optional<int64_t> nnz) {
     return allocate_entries(0);
   }
   const LayoutIndex bits = index();
+  if (!call_.device.is_cuda()) {
+    const int64_t count = cpu::count_blocks(bits);
+    Layout layout = allocate_entries(nnz.value_or(count));
+    cpu::write_index(index());
+    return layout;
+  }
   const Buffer scratch = call_.allocate(all_words(bits) * sizeof(int64_t));
   auto* prefix = static_cast<int64_t*>(scratch.get());
   call_.for_each(word_squares(bits), TransposeWords{bits, prefix});
@@ -46,12 +53,27 @@ Layout LayoutBuilder::finish(std::optional<int64_t> nnz) {
   return layout;
 }
 
+Layout LayoutBuilder::finish_uncounted() {
+  const int64_t cells = view_.grid_shape().product();
+  if (cells > kMaxCount)
+    fail(call_.op, "the grid has ", cells, " cells, expected at most ", kMaxCount,
+         " in a layout that does not wait");
+  view_.counted = false;
+  return finish(cells);
+}
+
 Layout LayoutBuilder::allocate_entries(int64_t nnz) {
   if (nnz > kMaxCount) fail(call_.op, "the layout has ", nnz, " blocks, expected at most ", kMaxCount);
   view_.source_nnz = nnz;
-  const Buffer entries = call_.allocate(entries_bytes(view_));
+  const Buffer entries = allocate_index(call_, entries_bytes(view_));
   view_.entries = entries.get();
   return {view_, masks_, entries};
+}
+
+Buffer allocate_index(const Call& call, std::size_t bytes) {
+  Buffer memory = call.allocate(bytes);
+  if (!call.device.is_cuda()) cpu::prefer_huge_pages(memory.get(), bytes);
+  return memory;
 }
 
 Dims shape_over_grid(const char* op, const Dims& grid, int block_size,

@@ -29,6 +29,8 @@ class LayoutBuilder {
 
   /// Waits for the device unless the caller knows the exact block count.
   Layout finish(std::optional<int64_t> nnz = {});
+  /// Never waits: leaves room for a full grid.
+  Layout finish_uncounted();
 
   /// The last part of `finish`, for a caller that counts and writes the entries itself: allocates them.
   Layout allocate_entries(int64_t nnz);
@@ -38,6 +40,9 @@ class LayoutBuilder {
   LayoutView view_;
   Buffer masks_;
 };
+
+/// Memory for a part of a layout or of a pattern.
+Buffer allocate_index(const Call& call, std::size_t bytes);
 
 /// The shape of a layout over `grid`: `matrix_shape` if that ends inside its last blocks, or whole blocks.
 Dims shape_over_grid(const char* op, const Dims& grid, int block_size,

@@ -95,6 +95,16 @@ Layout Layout::from_grid(const TensorView& grid, int block_size, const std::opti
   return build(call, {&grid, 1}, block_size, matrix_shape).front();
 }
 
+Layout Layout::from_grid_without_waiting(const TensorView& grid, int block_size,
+                                         const std::optional<Dims>& matrix_shape, const Context& context) {
+  const Call call("Layout", grid.device, context);
+  const Checks check(call.op);
+  check.dtype("grid", grid.dtype, DType::kBool);
+  check.operand("grid", grid);
+  LayoutBuilder builder(call, shape_over_grid(call.op, grid.shape, block_size, matrix_shape), block_size);
+  return builder.write(GridSource{make_operand(grid, builder.batch_space())}).finish_uncounted();
+}
+
 std::vector<Layout> Layout::from_grids(std::span<const TensorView> grids, int block_size,
                                        const Context& context) {
   if (grids.empty()) return {};

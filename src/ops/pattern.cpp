@@ -2,40 +2,11 @@
 
 #include <utility>
 
-#include "core/pattern_steps.h"
 #include "ops/checks.h"
-#include "ops/layout_builder.h"
+#include "ops/pattern_builder.h"
 
 namespace brickwork {
 namespace {
-
-int64_t bit_words(const LayoutView& partial) { return partial.values_shape().product() / kMaskBits; }
-
-struct PatternBuilder {
-  const Call& call;
-  LayoutBuilder kept;
-  LayoutBuilder partial;
-
-  PatternBuilder(const Call& call, const Dims& shape, int block_size)
-      : call(call), kept(call, shape, block_size), partial(call, shape, block_size) {}
-
-  template <class Rule>
-  Pattern build(const Rule& rule) {
-    call.for_each(kept.row_words(), ClassifyWords<Rule>{kept.index(), partial.index().rows, rule});
-    return finish(rule);
-  }
-
-  template <class Rule>
-  Pattern finish(const Rule& rule) {
-    const Layout kept_blocks = kept.finish();
-    const Layout partial_blocks = partial.finish();
-    const int64_t words = bit_words(partial_blocks);
-    const Buffer bits = call.allocate(words * sizeof(uint16_t));
-    call.for_each(words, WriteBlockBits<Rule>{make_operand(partial_blocks.view(), kept.batch_space()),
-                                              static_cast<uint16_t*>(bits.get()), rule});
-    return {kept_blocks, partial_blocks, bits};
-  }
-};
 
 void check_not_negative(const char* op, const char* name, int64_t value) {
   if (value < 0) fail(op, name, " is ", value, ", expected 0 or more");
@@ -85,21 +56,13 @@ Pattern Pattern::global_tokens(int64_t tokens, int block_size, int64_t count, De
   return band(call, tokens, block_size, 1, 0, count);
 }
 
-Pattern Pattern::from_mask(const TensorView& mask, int block_size, const Context& context) {
-  const Call call("patterns.from_mask", mask.device, context);
-  const Checks check(call.op);
-  check.dtype("mask", mask.dtype, DType::kBool);
-  check.operand("mask", mask);
-  PatternBuilder builder(call, mask.shape, block_size);
-  builder.kept.clear();
-  builder.partial.clear();
-  const AxisIndex keeping = builder.kept.index().rows;
-  const AxisIndex dropping = builder.partial.index().rows;
-  const MaskRule rule{make_operand(mask, builder.kept.batch_space())};
-  call.for_each(RunPlace::count(batch_of(mask.shape).product(), mask.shape[-2], mask.shape[-1]),
-                MarkMask{keeping, dropping, lowest_bit(block_size), rule});
-  call.for_each(builder.kept.row_words(), KeepPartial{keeping, dropping});
-  return builder.finish(rule);
+Pattern Pattern::strided(int64_t tokens, int block_size, int64_t stride, Device device,
+                         const Context& context) {
+  const Call call("patterns.strided", device, context);
+  check_not_negative(call.op, "the token count", tokens);
+  if (stride < 1) fail(call.op, "stride is ", stride, ", expected 1 or more");
+  PatternBuilder builder(call, {tokens, tokens}, block_size);
+  return builder.build(StrideRule{tokens, lowest_bit(block_size), lesser(stride, tokens + 1)});
 }
 
 Pattern Pattern::to(Device device, const Context& context) const {

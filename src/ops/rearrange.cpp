@@ -57,6 +57,11 @@ void map_blocks(const Call& call, const Sparse& x, const Sparse& out, const Make
 Layout rearrange(const Rearrangement& how, const LayoutView& layout, const Context& context) {
   const Call call(Reshaping::name_of(how), layout.device, context);
   const Reshaping reshaping(how, layout);
+  if (!layout.counted) {
+    fail(call.op,
+         "the layout was built without waiting and serves attention only, expected one whose blocks were "
+         "counted");
+  }
   LayoutBuilder builder(call, reshaping.shape(), layout.block_size);
   builder.write(reshaping.forward(make_operand(layout, {layout.batch()})));
   return builder.finish(Dims{layout.nnz(), reshaping.copies()}.product());

@@ -65,6 +65,11 @@ const AttributeNames& names() {
   return interned;
 }
 
+std::size_t bytes_per_block() {
+  static const std::size_t bytes = entries_bytes({.source_nnz = 1});
+  return bytes;
+}
+
 nb::tuple tuple_of(const Dims& dims) {
   nb::list sizes;
   for (const int64_t size : dims) sizes.append(size);
@@ -108,7 +113,7 @@ Reader::Bytes Reader::index_bytes(nb::handle tensor) const {
     fail(op_, "an index has dtype ", view.dtype, " and strides ", view.strides,
          ", expected contiguous bytes");
   }
-  return {view.data, view.device, view.shape[0], static_cast<std::size_t>(size)};
+  return {view.data, view.device, view.shape.rank() == 1, static_cast<std::size_t>(size)};
 }
 
 LayoutView Reader::layout(nb::handle layout) const {
@@ -119,10 +124,11 @@ LayoutView Reader::layout(nb::handle layout) const {
                         .block_size = nb::cast<int>(nb::getattr(layout, name.block_size)),
                         .device = masks.device,
                         .source_batch = dims(nb::getattr(layout, name.source_batch)),
-                        .source_nnz = entries.rows,
+                        .source_nnz = static_cast<int64_t>(entries.size / bytes_per_block()),
                         .swapped = nb::cast<bool>(nb::getattr(layout, name.swapped)),
                         .masks = masks.data,
-                        .entries = entries.data};
+                        .entries = entries.data,
+                        .counted = !entries.is_flat};
   // Callers of the torch.library operators hand these parts over one by one.
   if (view.block_size <= 0 || view.shape.rank() != view.source_batch.rank() + 2 ||
       entries.device != masks.device || masks.size != masks_bytes(view) ||
@@ -170,7 +176,7 @@ Device Reader::device(nb::handle device) const {
 nb::tuple parts_of(const Layout& layout) {
   const LayoutView& view = layout.view();
   const nb::object entries = tensor_of(layout.entries());
-  entries.attr(names().resize)(view.source_nnz, entries_bytes({.source_nnz = 1}));
+  if (view.counted) entries.attr(names().resize)(view.source_nnz, bytes_per_block());
   return nb::make_tuple(tensor_of(layout.masks()), entries, tuple_of(view.shape), view.block_size,
                         tuple_of(view.source_batch), view.swapped);
 }

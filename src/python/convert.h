@@ -49,7 +49,7 @@ class Reader {
   struct Bytes {
     const void* data;
     Device device;
-    std::int64_t rows;
+    bool is_flat;
     std::size_t size;
   };
 
@@ -59,7 +59,8 @@ class Reader {
   Use use_;
 };
 
-/// (masks, entries, shape, block_size, source_batch, swapped). `entries` has one row for each source block.
+/// (masks, entries, shape, block_size, source_batch, swapped). `entries` has one row for each source block,
+/// or is flat if the blocks were not counted.
 nb::tuple parts_of(const Layout& layout);
 /// (parts of the layout, parts of the partial layout, bits)
 nb::tuple parts_of(const Pattern& pattern);

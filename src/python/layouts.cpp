@@ -8,12 +8,12 @@
 namespace brickwork::python {
 namespace {
 
-nb::tuple from_grid(nb::handle grid, int block_size, nb::handle matrix_shape) {
+nb::tuple from_grid(nb::handle grid, int block_size, nb::handle matrix_shape, bool wait) {
   const Reader read("Layout");
   const TensorView view = read.tensor("grid", grid);
   const auto matrix = matrix_shape.is_none() ? std::nullopt : std::optional(read.dims(matrix_shape));
-  return build_on(view.device,
-                  [&](const Context& on) { return Layout::from_grid(view, block_size, matrix, on); });
+  const auto build = wait ? Layout::from_grid : Layout::from_grid_without_waiting;
+  return build_on(view.device, [&](const Context& on) { return build(view, block_size, matrix, on); });
 }
 
 nb::tuple from_dense(nb::handle x, int block_size) {
@@ -117,7 +117,7 @@ void fill_grid(nb::handle out, nb::handle layout) {
 }  // namespace
 
 void bind_layouts(nb::module_& module) {
-  module.def("layout_from_grid", &from_grid, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("layout_from_grid", &from_grid, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   module.def("layout_from_dense", &from_dense);
   module.def("layouts_from_grids", &from_grids);
   module.def("layout_from_values", &from_values);

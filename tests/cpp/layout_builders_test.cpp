@@ -185,6 +185,26 @@ TEST_P(LayoutBuilders, FromGridsRefusesOtherNumbers) {
   }
 }
 
+TEST_P(LayoutBuilders, WithoutWaitingAnswersRightlyOrRefuses) {
+  const Grid grid = Grid::random({2, 1, 2, 3, 35}, 0.3, random);
+  const Layout built = Layout::from_grid_without_waiting(grid.tensor(device()), kBlock, {}, context);
+  for (const auto& [layout, cells] : {std::pair{built, grid},
+                                      {built.transposed(), grid.transposed()},
+                                      {built.expand({2, 3, 2}, context), grid.expand({2, 3, 2})},
+                                      {built.to(Device::cpu()).to(device()), grid}}) {
+    const Layout counted = Layout::from_grid(cells.tensor(device()), kBlock);
+    EXPECT_TRUE(same(Grid::of(layout), cells));
+    EXPECT_TRUE(equal(layout, counted));
+    EXPECT_TRUE(is_layout_of(complement(complement(layout)), cells, in_elements(cells.shape())));
+    EXPECT_TRUE(equal(structural_product(layout, layout.transposed()),
+                      structural_product(counted, counted.transposed())));
+    const LayoutView view = layout;
+    const Tensor values(counted.view().values_shape(), DType::kFloat32, device());
+    EXPECT_TRUE(refuses([&] { view.nnz(); }, "Layout.nnz", "without waiting"));
+    EXPECT_TRUE(refuses([&] { copy({values, counted}, {values, view}); }, "copy", "serves attention only"));
+  }
+}
+
 TEST_P(LayoutBuilders, TopkOfAnyBits) {
   for (const DType dtype : kFloatTypes) {
     for (const int64_t cols : {1, 31, 32, 33, 100}) {

@@ -1,4 +1,5 @@
 #include "support/grid.h"
+#include "support/refusals.h"
 #include "support/tiers.h"
 
 namespace brickwork::test {
@@ -82,6 +83,55 @@ TEST_P(Patterns, WindowAndGlobalTokens) {
           << size << " global tokens";
     }
   }
+}
+
+TEST_P(Patterns, Strided) {
+  for (const auto& [tokens, block] : {std::pair{0, 16}, {1, 16}, {33, 16}, {530, 16}, {130, 64}}) {
+    for (const int stride : {1, 2, 5, 16, 31, 32, 33, 529, 1000}) {
+      const Grid mask({tokens, tokens}, [=](int64_t, int64_t i, int64_t j) { return (i - j) % stride == 0; });
+      ASSERT_TRUE(describes(Pattern::strided(tokens, block, stride, device(), context), mask)) << stride;
+    }
+  }
+}
+
+TEST_P(Patterns, DocumentsInAnyOrder) {
+  constexpr int64_t kTokens = 545;
+  for (const double change : {0.0, 0.02, 1.0}) {
+    const Tensor host({2, kTokens}, DType::kInt64);
+    auto* ids = host.data<int64_t>();
+    for (int64_t i = 0; i < 2 * kTokens; ++i)
+      ids[i] = i == 0 || random.chance(change) ? (i * i * 7919) % 601 - 300 : ids[i - 1];
+    const Grid mask({2, 1, kTokens, kTokens}, [&](int64_t matrix, int64_t i, int64_t j) {
+      return ids[matrix * kTokens + i] == ids[matrix * kTokens + j];
+    });
+    for (const int block : {16, 64})
+      EXPECT_TRUE(describes(Pattern::documents(host.to(device()), block, context), mask)) << change;
+  }
+}
+
+TEST_P(Patterns, FromStripsOfBoundedSize) {
+  // Row i is a view of the same cells, from cell i on.
+  constexpr int64_t kRows = 4200;
+  constexpr int64_t kKeys = 4100;
+  const Grid line({1, kRows + kKeys}, [](int64_t, int64_t, int64_t i) { return i % 700 < 333; });
+  const Tensor cells = line.tensor(device());
+  const auto rows_from = [&](int64_t first, int64_t rows) {
+    return TensorView{cells.data<bool>() + first, DType::kBool, device(), {1, rows, kKeys}, {0, 1, 1}};
+  };
+  int strips = 0;
+  const auto make_strip = [&](const MaskStrip& strip) {
+    ++strips;
+    EXPECT_LE(strip.matrices * strip.rows * kKeys, 1 << 24);
+    return rows_from(strip.first_row, strip.rows);
+  };
+  const Pattern joined = Pattern::from_strips(make_strip, {1, kRows, kKeys}, 64, device(), context);
+  const Pattern whole = Pattern::from_mask(rows_from(0, kRows), 64, context);
+  EXPECT_EQ(strips, 2);
+  EXPECT_TRUE(equal(joined.layout(), whole.layout()));
+  EXPECT_TRUE(equal(joined.partial(), whole.partial()));
+  EXPECT_TRUE(same(Grid::mask_of(joined), Grid::mask_of(whole)));
+  EXPECT_TRUE(refuses([&] { Pattern::from_strips(make_strip, {20, 20}, 16, device()); },
+                      "patterns.from_mask_mod", "to match its strip"));
 }
 
 TEST_P(Patterns, FromMask) {

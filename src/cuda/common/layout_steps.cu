@@ -1,5 +1,5 @@
 // The steps that build layouts and patterns, compiled for the GPU.
-#include "core/pattern_steps.h"
+#include "core/document_steps.h"
 #include "cuda/common/for_each.cuh"
 
 namespace brickwork::cuda {
@@ -19,11 +19,17 @@ template void for_each(const Queue&, int64_t, const WriteGrid&);
 template void for_each(const Queue&, int64_t, const FindDifference&);
 template void for_each(const Queue&, int64_t, const ClassifyWords<BandRule>&);
 template void for_each(const Queue&, int64_t, const ClassifyWords<CombineRule>&);
+template void for_each(const Queue&, int64_t, const ClassifyWords<StrideRule>&);
+template void for_each(const Queue&, int64_t, const ClassifyWords<DocumentRule>&);
+template void for_each(const Queue&, int64_t, const SortBlockIds&);
+template void for_each(const Queue&, int64_t, const JoinIdRanges&);
 template void for_each(const Queue&, int64_t, const MarkMask&);
 template void for_each(const Queue&, int64_t, const KeepPartial&);
 template void for_each(const Queue&, int64_t, const WriteBlockBits<BandRule>&);
 template void for_each(const Queue&, int64_t, const WriteBlockBits<CombineRule>&);
 template void for_each(const Queue&, int64_t, const WriteBlockBits<MaskRule>&);
+template void for_each(const Queue&, int64_t, const WriteBlockBits<StrideRule>&);
+template void for_each(const Queue&, int64_t, const WriteBlockBits<DocumentRule>&);
 template void for_each(const Queue&, int64_t, const WriteMask&);
 template void for_each(const Queue&, int64_t, const WriteRowWords<BinaryGridSource>&);
 template void for_each(const Queue&, int64_t, const WriteRowWords<GroupSource>&);
