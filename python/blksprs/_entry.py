@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
-from blksprs._legacy.arguments import accept_trailing_arguments
+from blksprs._legacy.arguments import accept_old_keywords, accept_trailing_arguments
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -23,3 +23,8 @@ def eager(function: _Function) -> _Function:
 def operation(function: _Function) -> _Function:
     """An eager function whose last arguments were spelled otherwise in earlier versions."""
     return eager(accept_trailing_arguments(function))
+
+
+def attention_operation(function: _Function) -> _Function:
+    """As `operation`, where the cache is not the last parameter and so only keywords can be old."""
+    return eager(accept_old_keywords(function))

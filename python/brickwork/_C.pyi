@@ -119,3 +119,27 @@ def scatter(
     deterministic: bool,
     /,
 ) -> None: ...
+def attention(
+    out: Tensor,
+    statistics: Tensor | None,
+    lse: Tensor | None,
+    inputs: tuple[object, ...],
+    allow_tf32: bool,
+    /,
+) -> None: ...
+def attention_backward(
+    grad_q: Tensor,
+    grad_k: Tensor,
+    grad_v: Tensor,
+    grad_bias: Tensor | None,
+    grad_tables: list[Tensor],
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    statistics: Tensor,
+    inputs: tuple[object, ...],
+    allow_tf32: bool,
+    deterministic: bool,
+    /,
+) -> None: ...
+def pack_exclusions(bits: Tensor, excluded: Tensor, layout: Layout, partial: Layout, /) -> None: ...

@@ -7,6 +7,7 @@ from brickwork import _C, nn, patterns
 from brickwork._block_tensor import BlockTensor
 from brickwork._info import info
 from brickwork._layout import Layout
+from brickwork._ops.attention import attention
 from brickwork._ops.convert import relayout, to_sparse
 from brickwork._ops.indexed import gather, scatter
 from brickwork._ops.matmul import matmul
@@ -16,12 +17,15 @@ from brickwork._ops.rearrange import merge, repeat, repeat_interleave, split
 from brickwork._ops.reduce import amax, sum
 from brickwork._ops.softmax import softmax
 from brickwork._pattern import Pattern
+from brickwork._relative import Relative
 
 __all__ = [
     "BlockTensor",
     "Layout",
     "Pattern",
+    "Relative",
     "amax",
+    "attention",
     "gather",
     "info",
     "matmul",
@@ -41,4 +45,6 @@ __all__ = [
 ]
 __version__: str = _C.version()
 
-_torch.serialization.add_safe_globals([BlockTensor, Layout, Pattern, nn.SparseLinear])
+_torch.serialization.add_safe_globals(
+    [BlockTensor, Layout, Pattern, Relative, nn.SparseAttention, nn.SparseLinear]
+)

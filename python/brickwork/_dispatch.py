@@ -1,7 +1,7 @@
 """The two switches of every primitive: through autograd or not, and to C++ directly or by an operator."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -29,6 +29,10 @@ def needs_autograd(*tensors: Tensor) -> bool:
     return forward_ad._current_level >= 0
 
 
+@overload
+def for_backward(layout: Layout) -> Layout: ...
+@overload
+def for_backward(layout: Layout | None) -> Layout | None: ...
 def for_backward(layout: Layout | None) -> Layout | None:
     """`layout`, as the forward of an autograd.Function must keep it on its context.
 
@@ -67,7 +71,10 @@ def define_kernel(
         arguments = schema.unflatten(flat)
         # One meta tensor sends a call here, and must not leave real ones with an unwritten result.
         (first_name, first), *others = (
-            pair for pair in zip(schema.names, arguments, strict=True) if isinstance(pair[1], Tensor)
+            (name, x)
+            for name, argument in zip(schema.names, arguments, strict=True)
+            for x in (argument if isinstance(argument, list) else (argument,))
+            if isinstance(x, Tensor)
         )
         for name, tensor in others:
             check_same(schema.name, "device", name, tensor.device, first_name, first.device)

@@ -10,6 +10,7 @@ void bind_patterns(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_rearrangements(nb::module_& module);
 void bind_indexed_access(nb::module_& module);
+void bind_attention(nb::module_& module);
 
 /// Runs a builder of a Layout or a Pattern, and returns the parts of its result.
 template <class Builder>

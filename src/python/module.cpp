@@ -42,4 +42,5 @@ NB_MODULE(_C, module) {
   python::bind_operations(module);
   python::bind_rearrangements(module);
   python::bind_indexed_access(module);
+  python::bind_attention(module);
 }

@@ -42,6 +42,20 @@ def accept_trailing_arguments(function: _Function) -> _Function:
     return cast(_Function, translated)
 
 
+def accept_old_keywords(function: _Function) -> _Function:
+    """Takes `triton_block_size` and `lut` by name."""
+
+    @functools.wraps(function)
+    def translated(*args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("triton_block_size", None)
+        if kwargs.get("lut") is not None:
+            kwargs["layout_cache"] = _only_cache(function, (kwargs["lut"], kwargs.get("layout_cache")))
+        kwargs.pop("lut", None)
+        return function(*args, **kwargs)
+
+    return cast(_Function, translated)
+
+
 def _only_cache(function: Callable[..., Any], trailing: Sequence[object]) -> dict[str, Any] | None:
     cache = None
     for argument in trailing:
@@ -69,7 +83,7 @@ def _accept_keywords(function: _Function, **current_names: str) -> _Function:
 
 
 def accept_lut(builder: _Function) -> _Function:
-    """For a cache builder, whose dict comes first."""
+    """For a cache builder."""
     return _accept_keywords(builder, lut="layout_cache")
 
 

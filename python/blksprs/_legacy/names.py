@@ -19,6 +19,7 @@ from blksprs.utils import tools, validation
 _CACHE_BUILDER_MODULES = (
     "conversion",
     "distribution",
+    "flash_attention",
     "matmul",
     "partitioning",
     "repeat",
@@ -74,3 +75,5 @@ def add_old_names() -> None:
         names = vars(importlib.import_module(f"blksprs.ops.{module}"))
         for name in [name for name in names if name.endswith("_build_layout_cache")]:
             names[name.replace("layout_cache", "lut")] = accept_lut(names[name])
+    attention = importlib.import_module("blksprs.ops.flash_attention")
+    vars(ops).update(flash_attention_build_lut=attention.flash_attention_build_lut)

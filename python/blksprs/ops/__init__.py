@@ -18,14 +18,28 @@ from blksprs.ops.conversion import (
     to_sparse_shaped,
 )
 from blksprs.ops.distribution import gather, scatter, scatter_reduce
+from blksprs.ops.flash_attention import (
+    flash_attention,
+    flash_attention_build_layout_cache,
+    flash_attention_warm_up,
+)
 from blksprs.ops.matmul import matmul
 from blksprs.ops.partitioning import merge, split
+from blksprs.ops.relative_flash_attention import (
+    flash_attention_relative_embedding,
+    flash_attention_relative_embeddings,
+)
 from blksprs.ops.repeat import repeat, repeat_interleave
 from blksprs.ops.softmax import softmax, softmax_fused
 from blksprs.ops.transpose import transpose
 
 __all__ = [
     "adapt_layout",
+    "flash_attention",
+    "flash_attention_build_layout_cache",
+    "flash_attention_relative_embedding",
+    "flash_attention_relative_embeddings",
+    "flash_attention_warm_up",
     "flow",
     "from_blksprs",
     "gather",

@@ -1,0 +1,46 @@
+"""A pattern or a layout as plain tensors in a state dict."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from brickwork._checks import check_same, check_type
+from brickwork._index import build_index
+from brickwork._layout import Layout
+from brickwork._pattern import Pattern
+
+LAYOUT_KEYS = ("grid", "sizes")
+PATTERN_KEYS = (*LAYOUT_KEYS, "partial_grid", "partial_bits")
+
+
+def state_of(pattern: Pattern | Layout) -> dict[str, Tensor]:
+    """`sizes` holds the numbers of queries and of keys, and the block size."""
+    layout = pattern.layout if isinstance(pattern, Pattern) else pattern
+    sizes = torch.tensor([*layout.shape[-2:], layout.block_size], device=layout.device)
+    state = {"grid": layout.grid, "sizes": sizes}
+    if isinstance(pattern, Pattern):
+        state |= {"partial_grid": pattern._partial.grid, "partial_bits": pattern._bits.clone()}
+    return state
+
+
+def from_state(op: str, state: Mapping[str, Tensor]) -> Pattern | Layout:
+    """Raises TypeError or ValueError unless the tensors agree."""
+    if set(state) not in (set(LAYOUT_KEYS), set(PATTERN_KEYS)):
+        raise ValueError(f"{op}: the state has {tuple(state)}, expected {LAYOUT_KEYS} or {PATTERN_KEYS}")
+    for name, tensor in state.items():
+        check_type(op, name, tensor, Tensor)
+    grid = state["grid"]
+    check_same(op, "shape", "sizes", tuple(state["sizes"].shape), "(queries, keys, block size)", (3,))
+    *shape, block_size = state["sizes"].tolist()
+    layout = Layout(grid, block_size, shape)
+    if "partial_grid" not in state:
+        return layout
+
+    partial = Layout(state["partial_grid"].to(grid.device), block_size, shape)
+    if partial.shape != layout.shape or (partial & layout).nnz != partial.nnz:
+        raise ValueError(f"{op}: partial_grid has blocks outside grid, expected a part of it")
+    bits, size = state["partial_bits"], partial.nnz * block_size**2 // 8
+    check_same(op, "dtype", "partial_bits", bits.dtype, "a pattern", torch.uint8)
+    check_same(op, "shape", "partial_bits", tuple(bits.shape), "partial_grid", (size,))
+    return Pattern._join(layout, partial, build_index(lambda: bits.to(grid.device, copy=True)))
