@@ -2,5 +2,6 @@
 
 from brickwork.nn._attention import SparseAttention
 from brickwork.nn._linear import SparseLinear
+from brickwork.nn._moe import DroplessMoE
 
-__all__ = ["SparseAttention", "SparseLinear"]
+__all__ = ["DroplessMoE", "SparseAttention", "SparseLinear"]
