@@ -65,15 +65,14 @@ CONFIGS = {
 
 
 class PatternAttention(nn.Module):
-    """Computes only the scores in the pattern's blocks."""
+    """Computes only the scores in the pattern's blocks, and stores none."""
 
     def __init__(self, pattern: bw.Pattern) -> None:
         super().__init__()
         self.pattern = pattern
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        scores = bw.matmul(q, k.mT, self.pattern.layout)
-        return bw.matmul(bw.softmax(scores, scale=q.shape[-1] ** -0.5, pattern=self.pattern), v)
+        return bw.attention(q, k, v, self.pattern)
 
 
 class Layer(nn.Module):

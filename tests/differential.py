@@ -4,7 +4,7 @@
     python tests/differential.py --blksprs-path /tmp/peer --jobs 12
 
 The two packages share an import name, so each runs in processes of its own. The data are small integers,
-whose products are exact in TF32 too: all but softmax and normalisation must agree exactly.
+whose products are exact in TF32 too: all but softmax, normalisation and attention must agree exactly.
 """
 
 import argparse
@@ -22,6 +22,8 @@ import torch
 
 SEEDS = range(3)
 ROUNDING_TOLERANCE = 1e-5
+# The other package multiplies the weights of attention, and their gradients, in TF32.
+TF32_TOLERANCE = 1e-2
 AGREES, DIFFERS, FAILS = "agrees", "DIFFERS", "OURS FAILS"
 
 sys.path.append(str(Path(__file__).parent / "python"))
@@ -138,7 +140,7 @@ def compare(name, our_file, their_file):
     if theirs is None:
         return None, 0, ["the peer gave no result"]
     remarks = [set_aside_filler(ours, theirs)] if name == "row_wise_max" else []
-    tolerance = 0 if ours["is_exact"] else ROUNDING_TOLERANCE
+    tolerance = TF32_TOLERANCE if "flash" in name else 0 if ours["is_exact"] else ROUNDING_TOLERANCE
     for label, tensor in theirs["tensors"].items():
         try:
             torch.testing.assert_close(

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import brickwork as bw
 
@@ -170,7 +171,7 @@ class RecordCalls(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "brickwork":
-            self.calls.append((operator, [x.detach() if isinstance(x, torch.Tensor) else x for x in args]))
+            self.calls.append((operator, tree_map_only(torch.Tensor, torch.detach, list(args))))
         return operator(*args, **(kwargs or {}))
 
 

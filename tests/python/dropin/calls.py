@@ -42,9 +42,9 @@ class Inputs:
     def blocks(self, dense, grid):
         return blocks_of(dense, grid, self.size)
 
-    def dense(self, *shape, stored=lambda dense: dense):
-        """A leaf of small integers, and its float64 source."""
-        data = integers(*shape)
+    def dense(self, *shape, stored=lambda dense: dense, unit=1):
+        """A leaf of small multiples of `unit`, and its float64 source."""
+        data = integers(*shape) * unit
         if self.dtype in (torch.bool, torch.uint8):
             data = (data > 0).double()
         leaf = stored(data).to(self.device, self.dtype, copy=True).contiguous()
@@ -52,9 +52,9 @@ class Inputs:
             self.leaves.append((leaf.requires_grad_(), data.requires_grad_(), stored))
         return leaf, data
 
-    def sparse(self, grid):
+    def sparse(self, grid, unit=1):
         """Compressed values, and the dense view of their source."""
-        leaf, data = self.dense(*self.shape(grid), stored=lambda dense: self.blocks(dense, grid))
+        leaf, data = self.dense(*self.shape(grid), stored=lambda dense: self.blocks(dense, grid), unit=unit)
         return leaf, torch.where(self.mask(grid), data, 0)
 
     def indices(self, dense, grid, dtype=torch.int32):

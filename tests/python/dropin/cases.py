@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 
 import blksprs as bs
+from dropin import attention_cases
 from dropin.calls import Call
 from reference import blocks_of, masked_softmax
 
 CASES = {}
-MOVEMENT, ARITHMETIC, BUILDERS, CACHED = [], [], [], []
+MOVEMENT, ARITHMETIC, BUILDERS, CACHED, ATTENTION = [], [], [], [], []
 
 
 def case(groups, *names):
@@ -29,6 +30,9 @@ def case(groups, *names):
         return build
 
     return register
+
+
+case([ARITHMETIC, CACHED, ATTENTION], *attention_cases.NAMES)(attention_cases.attention)
 
 
 def compressed(make, grid=None):

@@ -16,7 +16,7 @@ DENSE = [name for name in OPERATIONS if name.startswith(("to_sparse", "to_blkspr
 FLOAT_ONLY = [
     name
     for name in ARITHMETIC
-    if name in OPERATIONS and name.startswith(("matmul", "softmax", "row_", "apply_torch_linear"))
+    if name in OPERATIONS and name.startswith(("matmul", "flash", "softmax", "row_", "apply_torch_linear"))
 ]
 
 
@@ -26,11 +26,11 @@ def each_argument(wanted, names=OPERATIONS):
 
 
 def is_data(key):
-    return key in ("x", "y", "src", "idx", "indices")
+    return key in ("x", "y", "q", "k", "v", "src", "idx", "indices")
 
 
 def is_layout(key):
-    return key.startswith("sparsity_layout")
+    return key.startswith("sparsity_layout") or key == "attention_layout"
 
 
 def assert_refused(name, error, fragment=None, inputs=None, **changes):

@@ -110,11 +110,11 @@ def test_layouts_from_inference_mode_can_be_trained_with(name):
 
 
 @pytest.mark.parametrize("name", MOVEMENT + ARITHMETIC)
-def test_only_products_outer_sums_and_softmax_cast(device, name):
+def test_only_products_attention_outer_sums_and_softmax_cast(device, name):
     call = CASES[name](Inputs(device, torch.float16))
     with torch.autocast(device.type, torch.bfloat16):
         dtype = call.values_of(call.run()).dtype
-    if name.startswith(("matmul", "broadcast", "apply_torch_linear")):
+    if name.startswith(("matmul", "flash", "broadcast", "apply_torch_linear")):
         assert dtype == torch.bfloat16
     elif name.startswith("softmax") or (name == "apply_torch_normalisation" and device.type == "cuda"):
         assert dtype == torch.float32

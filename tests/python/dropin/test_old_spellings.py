@@ -10,9 +10,10 @@ import blksprs as bs
 from blksprs.ops import blocksparse, flow
 from blksprs.utils import layout_utils, tools
 from dropin.calls import Inputs, bare
-from dropin.cases import CACHED, CASES
+from dropin.cases import ATTENTION, CACHED, CASES
 from reference import assert_exact
 
+CACHE_LAST = [name for name in CACHED if name not in ATTENTION]
 WITHOUT_CACHE = [
     name
     for name in CASES
@@ -22,14 +23,14 @@ WITHOUT_CACHE = [
 ] + ["build_sparsity_layout"]
 
 
-@pytest.mark.parametrize("name", CACHED + WITHOUT_CACHE)
+@pytest.mark.parametrize("name", CACHE_LAST + WITHOUT_CACHE)
 def test_a_tile_hint_is_ignored(name):
     call = CASES[name](Inputs())
     for result in (call.run(16), call.run(None), call.run(triton_block_size=16)):
         call.check(result)
 
 
-@pytest.mark.parametrize("name", CACHED)
+@pytest.mark.parametrize("name", CACHE_LAST)
 def test_every_spelling_of_the_cache_fills_it(name):
     call = CASES[name](Inputs())
     for spelling in (
@@ -47,7 +48,7 @@ def test_every_spelling_of_the_cache_fills_it(name):
         assert len(cache) > 1
 
 
-@pytest.mark.parametrize("name", CACHED)
+@pytest.mark.parametrize("name", CACHE_LAST)
 def test_two_caches_or_a_stray_argument_are_refused(name):
     call = CASES[name](Inputs())
     for trailing, keywords in [
@@ -76,7 +77,7 @@ def test_the_fourth_argument_of_softmax():
 
 
 def test_signatures_show_the_current_spelling():
-    for name in CACHED:
+    for name in CACHE_LAST:
         call = CASES[name](Inputs())
         assert list(inspect.signature(call.function).parameters) == [*call.arguments, "layout_cache"]
 

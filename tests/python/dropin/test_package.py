@@ -14,6 +14,8 @@ from reference import run_python
 MODULES = {
     "ops.conversion": "to_sparse to_dense to_blksprs from_blksprs adapt_layout is_row_striped_layout",
     "ops.distribution": "gather scatter scatter_reduce",
+    "ops.flash_attention": "flash_attention flash_attention_build_layout_cache flash_attention_warm_up",
+    "ops.relative_flash_attention": "flash_attention_relative_embedding flash_attention_relative_embeddings",
     "ops.matmul": "matmul",
     "ops.softmax": "softmax softmax_fused",
     "ops.transpose": "transpose",
