@@ -15,7 +15,7 @@ from tqdm import tqdm
 import brickwork as bw
 from benchmarks.peer_process import time_peer
 from benchmarks.report import Report
-from benchmarks.row import BLKSPRS, PEERS, Setting
+from benchmarks.row import BLKSPRS, PEERS, PeerResult, Setting
 from benchmarks.suites import DEFAULT_SUITES, SUITES, rows_of
 
 
@@ -63,12 +63,13 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def measure_ours(report: Report, known_peers: dict[str, dict[str, float]]) -> None:
+def measure_ours(report: Report, known_peers: dict[str, dict[str, PeerResult]]) -> None:
     for key, row in tqdm(report.rows.items(), "brickwork", disable=None):
         torch.manual_seed(0)
         try:
             report.records[key] = row.measure()
-            report.records[key].peers.update(known_peers.get(key, {}))
+            for peer, result in known_peers.get(key, {}).items():
+                result.add_to(report.records[key], peer)
         except Exception as error:
             traceback.print_exc()
             report.failures[key] = f"{type(error).__name__}: {error}"
@@ -92,7 +93,8 @@ def measure_peer(report: Report, peer: str, setting: Setting, arguments: argpars
         if "version" in message:
             report.peer_versions[peer] = message["version"]
         else:
-            report.records[message["key"]].peers[peer] = message["seconds"]
+            record = report.records[message.pop("key")]
+            PeerResult(**message).add_to(record, peer)
         report.save()
 
 

@@ -35,6 +35,14 @@ def blocks_of(dense: Tensor, grid: Tensor, block_size: int) -> Tensor:
     return _by_blocks(dense, block_size)[grid].contiguous()
 
 
+def dense_of(blocks: Tensor, grid: Tensor) -> Tensor:
+    batch, rows, cols = grid.shape
+    size = blocks.shape[-1]
+    dense = blocks.new_zeros(batch, rows * size, cols * size)
+    _by_blocks(dense, size)[grid] = blocks
+    return dense
+
+
 def fill_absent(dense: Tensor, grid: Tensor, block_size: int, value: float = 0) -> Tensor:
     """Changes `dense` in place."""
     _by_blocks(dense, block_size).masked_fill_(~grid[..., None, None], value)
@@ -50,6 +58,18 @@ def verify(actual: Tensor, expected: Tensor) -> None:
     right = (actual.detach() - expected).abs_() <= expected.abs().mul_(2**-7).add_(slack)
     if not right.all():
         raise AssertionError(f"{int((~right).sum())} of {right.numel()} elements are wrong")
+
+
+def verify_by_rows(actual: Tensor, expected: Tensor) -> None:
+    """For results whose size varies along the rows, as attention's does. Allows each 16 rows 2% of their
+    norm, where one block of 16 among 4096 keys adds 6%."""
+    if actual.shape != expected.shape:
+        raise AssertionError(f"the result has shape {actual.shape}, expected {expected.shape}")
+    groups = (-1, min(16, expected.shape[-2]) * expected.shape[-1])
+    error, size = (x.reshape(groups).norm(dim=1) for x in (actual.detach() - expected, expected))
+    right = error <= 0.02 * size
+    if not right.all():
+        raise AssertionError(f"{int((~right).sum())} of {right.numel()} groups of rows are wrong")
 
 
 def blksprs_ops() -> Any:

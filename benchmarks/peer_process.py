@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ _MARK = "result "
 def time_peer(
     peer: str, keys: list[str], setting: Setting, blksprs_path: Path | None, limit_seconds: float
 ) -> Iterator[dict[str, Any]]:
-    """Yields {"version": text}, then {"key": key, "seconds": seconds or an error} until the limit."""
+    """Yields {"version": text}, then {"key": key, **the fields of a PeerResult} until the limit."""
     paths = [str(blksprs_path.resolve())] if blksprs_path else []
     request = {
         "peer": peer,
@@ -70,7 +71,7 @@ def _serve(request: dict[str, Any]) -> None:
     for key in request["keys"]:
         torch.manual_seed(0)
         try:
-            _send(key=key, seconds=rows[key].time_peer(peer))
+            _send(key=key, **asdict(rows[key].measure_peer(peer)))
         except Exception as error:
             _send(key=key, seconds=" ".join(f"{type(error).__name__}: {error}".split()))
 

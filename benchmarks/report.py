@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import brickwork as bw
-from benchmarks.row import PEERS, Record, Row, Setting
+from benchmarks.row import PEERS, Floor, PeerResult, Record, Row, Setting
 
 
 def describe_machine(setting: Setting) -> dict[str, Any]:
@@ -39,7 +39,7 @@ class Report:
         self.peer_versions: dict[str, str] = {}
         self._stem = stem
 
-    def earlier_peer_timings(self, path: Path) -> dict[str, dict[str, float]]:
+    def earlier_peer_timings(self, path: Path) -> dict[str, dict[str, PeerResult]]:
         """By row and peer, from the JSON of a run on the same kind of device."""
         earlier = json.loads(path.read_text())
         for fact in ("device", "small"):
@@ -49,18 +49,29 @@ class Report:
                 )
         self.peer_versions.update(earlier["peer_versions"])
         return {
-            key: {peer: seconds for peer, seconds in row["peers"].items() if isinstance(seconds, float)}
+            key: {
+                peer: PeerResult(seconds, row.get("peak_bytes", {}).get(peer))
+                for peer, seconds in row["peers"].items()
+                if isinstance(seconds, float)
+            }
             for key, row in earlier["rows"].items()
         }
 
     def floors_of(self, key: str) -> dict[str, bool | None]:
+        return self._verdicts(key, self.rows[key].floors)
+
+    def goals_of(self, key: str) -> dict[str, bool | None]:
+        return self._verdicts(key, self.rows[key].goals)
+
+    def _verdicts(self, key: str, targets: tuple[Floor, ...]) -> dict[str, bool | None]:
         judged = not self.machine["small"]
-        return {
-            floor.label: floor.holds(self.records[key]) if judged else None for floor in self.rows[key].floors
-        }
+        return {target.label: target.holds(self.records[key]) if judged else None for target in targets}
 
     def save(self) -> None:
-        rows = {key: asdict(record) | {"floors": self.floors_of(key)} for key, record in self.records.items()}
+        rows = {
+            key: asdict(record) | {"floors": self.floors_of(key), "goals": self.goals_of(key)}
+            for key, record in self.records.items()
+        }
         content = {
             "machine": self.machine,
             "peer_versions": self.peer_versions,
@@ -75,30 +86,43 @@ class Report:
         lines = [", ".join(f"{fact}: {value}" for fact, value in (self.machine | self.peer_versions).items())]
         for suite in dict.fromkeys(key.partition(": ")[0] for key in self.records):
             keys = [key for key in self.records if key.startswith(f"{suite}: ")]
-            peers = [peer for peer in PEERS if any(peer in self.records[key].peers for key in keys)]
-            head = ["Row", "Ours", "Rate", "Reference", "Ratio", *peers, "Floor"]
-            table = [head, ["---"] * len(head), *(self._cells(key, peers) for key in keys)]
-            lines += ["", f"## {suite}", "", *(f"| {' | '.join(cells)} |" for cells in table)]
-        verdicts = [holds for key in self.records for holds in self.floors_of(key).values()]
-        lines += [
-            "",
-            "Floors: {} hold, {} missed, {} not judged.".format(*map(verdicts.count, (True, False, None))),
-        ]
+            lines += ["", f"## {suite}", "", *self._table(keys)]
+        lines.append("")
+        for title, verdicts_of in (("Floors", self.floors_of), ("Goals", self.goals_of)):
+            verdicts = [holds for key in self.records for holds in verdicts_of(key).values()]
+            lines.append(
+                "{}: {} hold, {} missed, {} not judged.".format(
+                    title, *map(verdicts.count, (True, False, None))
+                )
+            )
         lines += [f"FAILED {key}: {reason}" for key, reason in self.failures.items()]
         return "\n".join(lines)
 
-    def _cells(self, key: str, peers: list[str]) -> list[str]:
+    def _table(self, keys: list[str]) -> list[str]:
+        """Leaves out the columns that no row fills."""
+        rows = [self._cells(key) for key in keys]
+        head = [column for column in rows[0] if any(row[column] for row in rows)]
+        table = [head, ["---"] * len(head), *([row[column] for column in head] for row in rows)]
+        return [f"| {' | '.join(cells)} |" for cells in table]
+
+    def _cells(self, key: str) -> dict[str, str]:
         record = self.records[key]
-        words = {True: "holds", False: "**missed**", None: "not judged"}
-        return [
-            self.rows[key].name,
-            _duration(record.value) if record.unit == "s" else f"{record.value:.0f} {record.unit}",
-            record.rate,
-            record.reference,
-            "" if record.ratio is None else f"{record.ratio:.1%}",
-            *(_peer_cell(record, peer) for peer in peers),
-            "; ".join(f"{label} {words[holds]}" for label, holds in self.floors_of(key).items()),
-        ]
+        return {
+            "Row": self.rows[key].name,
+            "Ours": _duration(record.value) if record.unit == "s" else f"{record.value:.0f} {record.unit}",
+            "Rate": record.rate,
+            "Reference": record.reference,
+            "Ratio": "" if record.ratio is None else f"{record.ratio:.1%}",
+            **{peer: _peer_cell(record, peer) for peer in PEERS},
+            "Peak MiB": ", ".join(f"{who} {size / 2**20:.0f}" for who, size in record.peak_bytes.items()),
+            "Floor": _verdict_cell(self.floors_of(key)),
+            "Goal": _verdict_cell(self.goals_of(key)),
+        }
+
+
+def _verdict_cell(verdicts: dict[str, bool | None]) -> str:
+    words = {True: "holds", False: "**missed**", None: "not judged"}
+    return "; ".join(f"{label} {words[holds]}" for label, holds in verdicts.items())
 
 
 def _duration(seconds: float) -> str:
@@ -109,4 +133,4 @@ def _peer_cell(record: Record, peer: str) -> str:
     seconds = record.peers.get(peer, "")
     if isinstance(seconds, str):
         return seconds[:60].replace("|", "/")
-    return f"{_duration(seconds)} ({seconds / record.value:.1f}x)"
+    return f"{_duration(seconds)} ({seconds / record.value:.3g}x)"

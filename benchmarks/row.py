@@ -9,7 +9,10 @@ import torch
 
 BLKSPRS = "blksprs"
 TORCH_BSR = "torch-bsr"
-PEERS = (BLKSPRS, TORCH_BSR)
+FLEX = "flex"
+LOOP = "loop"
+"""Over the experts of a mixture, in plain PyTorch."""
+PEERS = (BLKSPRS, TORCH_BSR, FLEX, LOOP)
 
 BLOCK_SIZES = (128, 64, 32, 16)
 
@@ -35,6 +38,22 @@ class Record:
     """Of our figure to the reference's, as the row defines it."""
     peers: dict[str, float | str] = field(default_factory=dict)
     """Seconds, or the reason why there are none."""
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    """The most GPU memory that was in use, for "ours", the reference and the peers."""
+    details: dict[str, float] = field(default_factory=dict)
+    """Other figures that a floor or a goal needs."""
+
+
+@dataclass(frozen=True)
+class PeerResult:
+    seconds: float | str
+    """Or the reason why there are none."""
+    peak_bytes: int | None = None
+
+    def add_to(self, record: Record, peer: str) -> None:
+        record.peers[peer] = self.seconds
+        if self.peak_bytes is not None:
+            record.peak_bytes[peer] = self.peak_bytes
 
 
 @dataclass(frozen=True)
@@ -63,6 +82,8 @@ class Row(ABC):
 
     name: str
     floors: tuple[Floor, ...] = ()
+    goals: tuple[Floor, ...] = ()
+    """Harder than the floors, and not always met."""
 
     @property
     def peers(self) -> tuple[str, ...]:
@@ -76,3 +97,7 @@ class Row(ABC):
     def time_peer(self, peer: str) -> float:
         """The same for one of `peers`, in that peer's process. Returns seconds."""
         raise NotImplementedError(f"{self.name} has no peer {peer}")
+
+    def measure_peer(self, peer: str) -> PeerResult:
+        """For a row that measures more of a peer than its time."""
+        return PeerResult(self.time_peer(peer))

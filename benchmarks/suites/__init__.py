@@ -3,19 +3,22 @@
 from collections.abc import Callable, Iterator
 
 from benchmarks.row import Row, Setting
-from benchmarks.suites import cpu_matmul, matmul, memory, overheads
+from benchmarks.suites import attention, cpu_matmul, jobs, matmul, memory, overheads
 
 SUITES: dict[str, Callable[[Setting], Iterator[Row]]] = {
     "matmul": matmul.rows,
+    "attention": attention.rows,
     "memory": memory.rows,
     "overheads": overheads.rows,
+    "jobs": jobs.rows,
     "cpu-matmul": cpu_matmul.rows,
+    "cpu-attention": attention.cpu_rows,
     "cpu-movement": memory.cpu_movement_rows,
 }
 
 DEFAULT_SUITES = {
-    "cuda": ["matmul", "memory", "overheads"],
-    "cpu": ["cpu-matmul", "cpu-movement", "overheads"],
+    "cuda": ["matmul", "attention", "memory", "overheads", "jobs"],
+    "cpu": ["cpu-matmul", "cpu-attention", "cpu-movement", "overheads"],
 }
 
 

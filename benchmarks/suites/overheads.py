@@ -14,7 +14,7 @@ import brickwork as bw
 from benchmarks import first_calls
 from benchmarks.data import drop_in_ops, dtype_name, make_grid
 from benchmarks.product import Operands, Product
-from benchmarks.row import BLKSPRS, Call, Floor, Record, Row, Setting
+from benchmarks.row import BLKSPRS, BLOCK_SIZES, Call, Floor, Record, Row, Setting
 from benchmarks.timing import host_seconds, wall_seconds
 
 
@@ -94,6 +94,26 @@ class LayoutBuild(Row):
         return Record(wall_seconds(self.device, lambda: bw.Layout(grid, 16))[0])
 
 
+class WindowBuild(Row):
+    def __init__(self, setting: Setting, block_size: int) -> None:
+        self.device, self.block_size, self.tokens = (
+            setting.device,
+            block_size,
+            2**12 if setting.small else 2**20,
+        )
+        self.name = f"window pattern of 1024 over {self.tokens} tokens, block {block_size}"
+        self.floors = (_seconds_at_most(1, "1 s"),) * (block_size >= 64)
+
+    def _build(self) -> bw.Pattern:
+        return bw.patterns.window(self.tokens, self.block_size, 1024, device=self.device)
+
+    def measure(self) -> Record:
+        blocks, reach = self.tokens // self.block_size, 1024 // self.block_size
+        if self._build().layout.nnz != blocks * (2 * reach + 1) - reach * (reach + 1):
+            raise AssertionError("the pattern has other blocks than its band")
+        return Record(wall_seconds(self.device, self._build)[0])
+
+
 class ExtraMemory(Row):
     """The allocator's peak, less what is still held at the end. A passing copy of any operand shows."""
 
@@ -142,6 +162,8 @@ def rows(setting: Setting) -> Iterator[Row]:
     for operation in first_calls.OPERATIONS:
         yield FirstCall(setting.device, operation)
     yield LayoutBuild(setting)
+    for block_size in BLOCK_SIZES:
+        yield WindowBuild(setting, block_size)
     if on_gpu:
         for operation in ("sparse.mT x dense", "dense x dense.mT -> sparse", "softmax"):
             yield ExtraMemory(setting, operation)
