@@ -21,7 +21,8 @@ def check_type(op: str, name: str, value: object, expected: type) -> None:
 
 
 def as_integer(op: str, name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    # In PyTorch 2.10, Dynamo cannot trace hasattr on a symbolic integer.
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise wrong_type(op, name, value, "an integer")
     integer = operator.index(value)
     if not -(2**63) <= integer < 2**63:
