@@ -7,6 +7,7 @@ namespace brickwork::cpu {
 namespace {
 
 constexpr int kSide = AttentionPlan::kSide;
+constexpr int64_t kChunkKeys = int64_t{AttentionPlan::kChunk} * kSide;
 constexpr double kMultiplyAddsPerThread = 1 << 20;
 
 AttentionPlan plan_for(const AttentionProblem& problem) {
@@ -45,6 +46,63 @@ int heads_per_tile(const AttentionProblem& problem) {
   return heads;
 }
 
+/// The tiles of the forward pass, by number.
+class ForwardTiles {
+ public:
+  explicit ForwardTiles(const AttentionProblem& problem)
+      : problem_(problem), plan_(plan_for(problem)), heads_(heads_per_tile(problem)) {
+    if (problem.queries < kSide)
+      plan_.tile_rows = static_cast<int>(round_up(int64_t{heads_} * problem.queries, kSide));
+    per_head_ = ceil_div(problem.queries, plan_.tile_rows);
+  }
+
+  const AttentionPlan& plan() const { return plan_; }
+  int64_t count() const { return per_head_ * problem_.batches * (problem_.heads / heads_); }
+
+  QueryTile operator[](int64_t number) const {
+    const int64_t head = number / per_head_ * heads_;
+    QueryTile tile =
+        tile_of(problem_, plan_, head / problem_.heads, head % problem_.heads, number % per_head_);
+    tile.heads = heads_;
+    return tile;
+  }
+
+  /// Follows the shapes alone, as it changes the order of sums.
+  int64_t key_parts() const {
+    constexpr int64_t kEnoughTasks = 128;
+    constexpr int64_t kFewestKeys = 1024;
+    if (problem_.queries > QueryTile::kMaxRows) return 1;
+    return clamped<int64_t>(problem_.keys / kFewestKeys, 1, ceil_div(kEnoughTasks, count()));
+  }
+
+ private:
+  const AttentionProblem& problem_;
+  AttentionPlan plan_;
+  int heads_;
+  int64_t per_head_;
+};
+
+void run_in_key_parts(const Queue& queue, CpuTier tier, const AttentionProblem& problem,
+                      const ForwardTiles& tiles, int threads) {
+  const auto attend = with_tier(tier, []<CpuTier kTier>() { return &partial_attention_task<kTier>; });
+  const auto merge = with_tier(tier, []<CpuTier kTier>() { return &merge_attention_task<kTier>; });
+  const AttentionPlan& plan = tiles.plan();
+  const int64_t parts = tiles.key_parts();
+  const int64_t length = round_up(ceil_div(problem.keys, parts), kChunkKeys);
+  const Buffer memory = queue.allocate(tiles.count() * parts * plan.state_bytes());
+  const auto state = [&](int64_t number) {
+    return static_cast<std::byte*>(memory.get()) + number * plan.state_bytes();
+  };
+  run_tasks(queue, threads, tiles.count() * parts, plan.forward_bytes(),
+            [&](int64_t task, std::byte* scratch) {
+              const int64_t first = task % parts * length;
+              attend(problem, plan, tiles[task / parts], static_cast<int32_t>(first),
+                     static_cast<int32_t>(first + length), state(task), scratch);
+            });
+  run_tasks(queue, threads, tiles.count(), 0,
+            [&](int64_t tile, std::byte*) { merge(problem, plan, tiles[tile], state(tile * parts), parts); });
+}
+
 /// A task takes one tile of all the batches and heads that add to the same sums of the bias.
 void run_query_gradients(const Queue& queue, CpuTier tier, const AttentionProblem& problem,
                          const AttentionPlan& plan, int threads) {
@@ -70,7 +128,7 @@ void run_key_gradients(const Queue& queue, CpuTier tier, const AttentionProblem&
   const int64_t matrices = int64_t{problem.batches} * problem.key_heads;
   const int64_t keys = greater(problem.keys, 1);
   const int64_t wanted_parts = with_queries ? 1 : ceil_div(kTasksPerThread * threads, matrices);
-  const int64_t length = round_up(ceil_div(keys, wanted_parts), int64_t{AttentionPlan::kChunk} * kSide);
+  const int64_t length = round_up(ceil_div(keys, wanted_parts), kChunkKeys);
   const int64_t parts = ceil_div(keys, length);
   run_tasks(queue, threads, matrices * parts, plan.backward_bytes(length),
             [&](int64_t task, std::byte* scratch) {
@@ -86,19 +144,16 @@ void run_key_gradients(const Queue& queue, CpuTier tier, const AttentionProblem&
 }  // namespace
 
 void attention(const Queue& queue, CpuTier tier, const AttentionProblem& problem) {
+  const ForwardTiles tiles(problem);
+  const AttentionPlan& plan = tiles.plan();
+  const int threads = threads_of(problem, plan);
+  if (tiles.key_parts() > 1) {
+    run_in_key_parts(queue, tier, problem, tiles, threads);
+    return;
+  }
   const auto kernel = with_tier(tier, []<CpuTier kTier>() { return &attention_task<kTier>; });
-  AttentionPlan plan = plan_for(problem);
-  const int heads = heads_per_tile(problem);
-  if (heads > 1) plan.tile_rows = static_cast<int>(round_up(int64_t{heads} * problem.queries, kSide));
-  const int64_t tiles = ceil_div(problem.queries, plan.tile_rows);
-  run_tasks(queue, threads_of(problem, plan), problem.batches * (problem.heads / heads) * tiles,
-            plan.forward_bytes(), [&](int64_t task, std::byte* scratch) {
-              const int64_t head = task / tiles * heads;
-              QueryTile tile =
-                  tile_of(problem, plan, head / problem.heads, head % problem.heads, task % tiles);
-              tile.heads = heads;
-              kernel(problem, plan, tile, scratch);
-            });
+  run_tasks(queue, threads, tiles.count(), plan.forward_bytes(),
+            [&](int64_t task, std::byte* scratch) { kernel(problem, plan, tiles[task], scratch); });
 }
 
 void attention_backward(const Queue& queue, CpuTier tier, const AttentionProblem& problem) {

@@ -38,9 +38,12 @@ struct AttentionPlan {
   int64_t value_cells;
   int64_t cell_bytes;
 
+  /// The running results of a tile: its outputs, maxima and sums.
+  BW_HOST_DEVICE int64_t state_bytes() const { return cell_bytes * (tile_rows / kSide * value_cells + 1); }
   BW_HOST_DEVICE int64_t forward_bytes() const {
     const int64_t panels = tile_rows / kSide;
-    return cell_bytes * ((panels + kChunk) * (dim_cells + value_cells) + 2 * panels * kChunk);
+    return state_bytes() +
+           cell_bytes * ((panels + 1) * dim_cells + (kChunk + 1) * value_cells + 2 * panels * kChunk);
   }
   /// For a task that sums the gradients of `keys` keys.
   BW_HOST_DEVICE int64_t backward_bytes(int64_t keys) const {
@@ -53,6 +56,15 @@ struct AttentionPlan {
 template <CpuTier kTier>
 void attention_task(const AttentionProblem& problem, const AttentionPlan& plan, const QueryTile& tile,
                     std::byte* scratch);
+
+/// The same in two stages, for tiles too few to occupy the threads. The first fills one `state` for each
+/// range of keys, and the second takes `count` consecutive ones.
+template <CpuTier kTier>
+void partial_attention_task(const AttentionProblem& problem, const AttentionPlan& plan, const QueryTile& tile,
+                            int32_t first_key, int32_t end_key, std::byte* state, std::byte* scratch);
+template <CpuTier kTier>
+void merge_attention_task(const AttentionProblem& problem, const AttentionPlan& plan, const QueryTile& tile,
+                          std::byte* states, int64_t count);
 
 /// The gradient of q, and the sums of ds that belong to single queries.
 template <CpuTier kTier>

@@ -64,12 +64,17 @@ TEST_P(AttentionExtremes, ScoresRiseOrFallSteeplyAlongARow) {
       if (place.col != 0 || (input != Input::kQ && input != Input::kK)) return drawn;
       return input == Input::kQ ? 8 : slope * static_cast<double>(place.row);
     };
-    check_variants({.heads = 1, .queries = 70, .keys = 700, .dim = dim(), .scale = 0.125, .value = value});
+    AttentionCase test{.heads = 1, .queries = 70, .keys = 700, .dim = dim(), .scale = 0.125, .value = value};
+    check_variants(test);
+    test.queries = 2;
+    test.keys = 2100;
+    test.inference = true;
+    check_variants(test);
   }
 }
 
 TEST_P(AttentionExtremes, NaNPastTheLengthsChangesNoBit) {
-  for (const int block : {16, 64, 128}) {
+  for (const int block : sweep<int>({32}, {16, 64, 128})) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
       for (const bool has_extras : {false, true}) {
         AttentionCase test{.dtype = dtype, .block = block, .batches = 3, .queries = 150, .dim = dim()};

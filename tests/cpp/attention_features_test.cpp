@@ -47,6 +47,7 @@ class AttentionFeatures : public AttentionTest {
     test.causal = random.chance(0.4);
     test.has_grad_lse = random.chance(0.3);
     test.deterministic = random.chance(0.3);
+    test.inference = random.chance(0.1);
     if (random.chance(0.3)) {
       for (int64_t i = 0; i < test.batches; ++i) test.lengths.push_back(random.below(scores[3] + 20));
     }
@@ -247,6 +248,26 @@ TEST_P(AttentionFeatures, RepeatedRunsGiveTheSameBits) {
       test.deterministic = true;
       check_same_bits(test, test);
     }
+  }
+}
+
+// Five threads outnumber the key heads, so the CPU's backward pass takes two sweeps instead of one.
+TEST_P(AttentionFeatures, TheNumberOfThreadsChangesNoBit) {
+  if (on_gpu()) return;
+  const std::vector<std::optional<BiasCase>> biases = {
+      {}, BiasCase{{130, 210}}, BiasCase{{2, 1, 130, 210}}, BiasCase{{1, 210}}, BiasCase{{130, 1}}};
+  for (const std::optional<BiasCase>& bias : biases) {
+    AttentionCase test{.batches = 2, .key_heads = 1, .queries = 130, .keys = 210, .dim = 32, .bias = bias};
+    test.dtype = random.chance(0.5) ? DType::kBFloat16 : DType::kFloat32;
+    test.block = 16 << random.below(4);
+    test.causal = true;
+    test.lengths = {190, 100};
+    if (!bias) test.relative = {{}};
+    test.threads = 5;
+    check(test);
+    AttentionCase alone = test;
+    alone.threads = 1;
+    check_same_bits(test, alone);
   }
 }
 

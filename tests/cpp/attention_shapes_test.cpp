@@ -83,6 +83,32 @@ TEST_P(AttentionShapes, FewQueriesAgainstALongCache) {
   }
 }
 
+TEST_P(AttentionShapes, Decoding) {
+  for (int i = 0; i < 24; ++i) {
+    AttentionCase test{
+        .dtype = kFloatTypes[i % 4], .block = any_of(kBlocks, random), .batches = 2, .key_heads = 1};
+    test.heads = any_of(std::array{1, 1, 2, 4, 12}, random);
+    test.queries = 1 + random.below(2);
+    test.keys = i % 3 == 0 ? 3100 : 1 + random.below(300);
+    test.dim = any_of(std::array{16, 20, on_gpu() ? 128 : 32}, random);
+    if (random.chance(0.2)) test.value_dim = 40;
+    test.mask_batch = {2, 1};
+    test.causal = random.chance(0.5);
+    if (random.chance(0.3)) test.pairs = scattered_pairs(test.block);
+    if (random.chance(0.3)) test.lengths = {1, 1500};
+    test.tokens_first = random.chance(0.3);
+    test.inference = true;
+    check(test);
+  }
+}
+
+// Their tokens lie a multiple of 1024 bytes apart, which the CPU does not read in place.
+TEST_P(AttentionShapes, ManyHeadsSideBySide) {
+  for (const DType dtype : {kBFloat, DType::kFloat32}) {
+    check({.dtype = dtype, .heads = 8, .queries = 20, .keys = 50, .tokens_first = true});
+  }
+}
+
 TEST_P(AttentionShapes, NothingToDo) {
   check_variants({.batches = 0});
   check_variants({.heads = 0});

@@ -41,10 +41,10 @@ class Backward {
     grad_q_ = arena.take<Real>(plan.dim_cells * panels);
     scores_ = arena.take<Real>(panels);
     gradients_ = arena.take<Real>(kChunk * panels);
-    k_lines_ = k_steps_ = arena.take<Word>(kChunk * plan.dim_cells, kWords);
+    k_ = arena.take<Word>(kChunk * plan.dim_cells, kWords);
     v_ = arena.take<Word>(plan.value_cells, kWords);
     if constexpr (Format::kPairs) {
-      k_steps_ = arena.take<Word>(kChunk * plan.dim_cells, kWords);
+      k_lines_ = arena.take<Word>(plan.dim_cells, kWords);
       weights_ = arena.take<Word>(panels, kWords);
       ds_lines_ = arena.take<Word>(kChunk * panels, kWords);
       ds_steps_ = arena.take<Word>(kChunk * panels, kWords);
@@ -82,39 +82,42 @@ class Backward {
   }
 
   void pack_queries() {
-    const auto attends = [&](int64_t row) { return !is_empty(row); };
-    void* list[kMaxRows];
-    const auto pack = [&](const HeadTensor& tensor, int64_t width, Word* transposed, Word* steps) {
-      rows_.list_rows(problem_, tensor, list, attends);
-      for (int64_t panel = 0; panel < rows_.panels; ++panel) {
-        const TokenRows rows{problem_.dtype, width, list + panel * kSide};
-        pack_rows<Format, Packing::kTransposed>(rows, transposed + panel * kWords, rows_.panels);
-        if (steps != nullptr)
-          pack_rows<Format, Packing::kSteps>(rows, steps + panel * ceil_div(width, kSide) * kWords);
-      }
-    };
-    // `out` borrows the place of the other copy of grad_out.
-    pack(problem_.out, problem_.value_dim, grad_out_, nullptr);
-    pack(problem_.grad_out, problem_.value_dim, transposed_grad_out_, nullptr);
-    for (int64_t row = 0; row < rows_.panels * kSide; row += kLanesOf<Real>) {
-      Simd<Real> delta{};
-      for (int64_t step = 0; step < plan_.value_cells * Format::kSteps; ++step) {
-        const int64_t at = (step / Format::kSteps * rows_.panels + row / kSide) * kWords +
-                           step % Format::kSteps * kSide + row % kSide;
-        delta = Format::multiply_add(load_bytes<Simd<Word>>(grad_out_ + at),
-                                     load_bytes<Simd<Word>>(transposed_grad_out_ + at), delta);
-      }
-      store(deltas_ + row, load(deltas_ + row) + delta);
+    const int64_t panels = rows_.panels;
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      void* list[kSide];
+      const uint32_t attending = TileRows::bits_of(panel, [&](int64_t row) { return !is_empty(row); });
+      const auto rows_of = [&](const HeadTensor& tensor, int64_t width) {
+        return rows_.panel_of(problem_, tensor, width, panel, attending, list);
+      };
+      Word* const grad_out = grad_out_ + panel * plan_.value_cells * kWords;
+      // `out` borrows the place of the second copy of grad_out.
+      pack_rows<Format, Packing::kTransposed>(rows_of(problem_.out, problem_.value_dim), grad_out);
+      const TokenRows incoming = rows_of(problem_.grad_out, problem_.value_dim);
+      pack_rows<Format, Packing::kTransposed>(incoming, transposed_grad_out_ + panel * kWords, panels);
+      add_deltas(panel, grad_out);
+      if (key_sums_ != nullptr) pack_rows<Format, Packing::kSteps>(incoming, grad_out);
+      const TokenRows q = rows_of(problem_.q, problem_.dim);
+      pack_rows<Format, Packing::kTransposed>(q, transposed_q_ + panel * kWords, panels);
+      if (key_sums_ != nullptr) pack_rows<Format, Packing::kSteps>(q, q_ + panel * plan_.dim_cells * kWords);
     }
-    for (int64_t panel = 0; panel < rows_.panels && key_sums_ != nullptr; ++panel) {
-      pack_rows<Format, Packing::kSteps>({problem_.dtype, problem_.value_dim, list + panel * kSide},
-                                         grad_out_ + panel * plan_.value_cells * kWords);
-    }
-    pack(problem_.q, problem_.dim, transposed_q_, key_sums_ != nullptr ? q_ : nullptr);
   }
 
-  void attend(KeyWalk& walk) {
-    const Chunk& chunk = walk.advance();
+  /// In the order of the product that gives dp, so that ds is exactly 0 in a row with one key.
+  void add_deltas(int64_t panel, const Word* transposed_out) {
+    for (int64_t lane = 0; lane < kSide; lane += kLanesOf<Real>) {
+      Simd<Real> delta{};
+      for (int64_t cell = 0; cell < plan_.value_cells; ++cell) {
+        const Word* grad_out = transposed_grad_out_ + (cell * rows_.panels + panel) * kWords;
+        for (int64_t at = lane; at < kWords; at += kSide) {
+          delta = Format::multiply_add(load_bytes<Simd<Word>>(transposed_out + cell * kWords + at),
+                                       load_bytes<Simd<Word>>(grad_out + at), delta);
+        }
+      }
+      store(deltas_ + panel * kSide + lane, load(deltas_ + panel * kSide + lane) + delta);
+    }
+  }
+
+  void announce(const KeyWalk& walk) {
     upcoming_.clear();
     walk.announce(problem_.k, problem_.dim, upcoming_);
     walk.announce(problem_.v, problem_.value_dim, upcoming_);
@@ -122,10 +125,24 @@ class Backward {
       const auto bytes = static_cast<int64_t>(key_sums_->group_size / kSide * sizeof(Real));
       upcoming_.add(key_sums_->of(walk.upcoming().first_key[group]), bytes, bytes);
     }
+    if (walk.upcoming().count > 0) return;
+    if (with_queries_) rows_.announce(problem_, problem_.grad_q, problem_.dim, 0, upcoming_);
+    rows_.announce(problem_, problem_.out, problem_.value_dim, plan_.tile_rows, upcoming_);
+    rows_.announce(problem_, problem_.grad_out, problem_.value_dim, plan_.tile_rows, upcoming_);
+    rows_.announce(problem_, problem_.q, problem_.dim, plan_.tile_rows, upcoming_);
+  }
+
+  void attend(KeyWalk& walk) {
+    const Chunk& chunk = walk.advance();
+    announce(walk);
     for (int64_t group = 0; group < chunk.count; ++group) attend_group(walk, chunk, group);
     for (int64_t cell = 0; cell < plan_.dim_cells && with_queries_; ++cell) {
-      multiply<Format, Product::kOverKeys>({k_steps_ + cell * kWords, plan_.dim_cells, ds_steps_,
-                                            grad_q_ + cell * rows_.panels * kCell, chunk.count, rows_.panels},
+      multiply<Format, Product::kOverKeys>({.a = k_steps_,
+                                            .b = ds_steps_,
+                                            .out = grad_q_ + cell * rows_.panels * kCell,
+                                            .depth = chunk.count,
+                                            .cols = rows_.panels,
+                                            .a_cell = cell},
                                            upcoming_);
     }
   }
@@ -133,16 +150,17 @@ class Backward {
   void attend_group(const KeyWalk& walk, const Chunk& chunk, int64_t group) {
     const int64_t panels = rows_.panels;
     const int32_t key = chunk.first_key[group];
-    const TokenRows k = walk.keys_of(problem_.k, problem_.dim, key);
-    const int64_t k_offset = group * plan_.dim_cells * kWords;
+    const TokenRows keys = walk.keys_of(problem_.k, problem_.dim, key);
     Real* gradients = gradients_ + group * panels * kCell;
-    pack_rows<Format, Packing::kLines>(k, k_lines_ + k_offset);
-    if (Format::kPairs && with_queries_) pack_rows<Format, Packing::kSteps>(k, k_steps_ + k_offset);
-    pack_rows<Format, Packing::kLines>(walk.keys_of(problem_.v, problem_.value_dim, key), v_);
-    multiply<Format, Product::kScores>({k_lines_ + k_offset, 1, transposed_q_, scores_, plan_.dim_cells,
-                                        panels, static_cast<Real>(problem_.scale)},
-                                       upcoming_);
-    multiply<Format, Product::kScores>({v_, 1, transposed_grad_out_, gradients, plan_.value_cells, panels},
+    if (with_queries_ || !Format::kPairs) {
+      k_steps_[group] = cells_of<Format, Packing::kSteps>(keys, k_ + group * plan_.dim_cells * kWords);
+    }
+    const CellRow k = Format::kPairs ? cells_of<Format, Packing::kLines>(keys, k_lines_) : k_steps_[group];
+    multiply<Format, Product::kScores>(
+        {&k, transposed_q_, scores_, plan_.dim_cells, panels, static_cast<Real>(problem_.scale)}, upcoming_);
+    const CellRow v =
+        cells_of<Format, Packing::kLines>(walk.keys_of(problem_.v, problem_.value_dim, key), v_);
+    multiply<Format, Product::kScores>({&v, transposed_grad_out_, gradients, plan_.value_cells, panels},
                                        upcoming_);
     GroupScores<Real>(problem_, rows_, chunk, group, scores_).complete();
     if (problem_.dropout.active) {
@@ -153,10 +171,11 @@ class Backward {
     add_to_term_sums({problem_, rows_, chunk, group, gradients});
     if (key_sums_ == nullptr) return;
     Real* sums = key_sums_->of(key);
+    const CellRow w = packed_cells<Format, Packing::kLines>(weights_);
+    const CellRow ds = packed_cells<Format, Packing::kLines>(ds_lines_ + group * panels * kWords);
+    multiply<Format, Product::kOverQueries>({&ds, q_, sums, panels, plan_.dim_cells}, upcoming_);
     multiply<Format, Product::kOverQueries>(
-        {weights_, 1, grad_out_, sums + plan_.dim_cells * kCell, panels, plan_.value_cells}, upcoming_);
-    multiply<Format, Product::kOverQueries>(
-        {ds_lines_ + group * panels * kWords, 1, q_, sums, panels, plan_.dim_cells}, upcoming_);
+        {&w, grad_out_, sums + plan_.dim_cells * kCell, panels, plan_.value_cells}, upcoming_);
   }
 
   /// Turns a group's scores into w, and the gradients of w into ds.
@@ -211,15 +230,14 @@ class Backward {
   }
 
   void write_query_gradients() const {
-    void* list[kMaxRows];
-    rows_.list_rows(problem_, problem_.grad_q, list, [](int64_t) { return true; });
+    void* list[kSide];
     for (int64_t panel = 0; panel < rows_.panels; ++panel) {
       Real factors[kSide];
       for (int64_t i = 0; i < kSide; ++i) {
         factors[i] = is_empty(panel * kSide + i) ? 0 : static_cast<Real>(problem_.scale);
       }
-      unpack_rows<Format>(grad_q_ + panel * kCell, rows_.panels, true, factors,
-                          {problem_.dtype, problem_.dim, list + panel * kSide});
+      unpack_rows(grad_q_ + panel * kCell, rows_.panels, true, factors,
+                  rows_.panel_of(problem_, problem_.grad_q, problem_.dim, panel, kWholePanel, list));
     }
   }
 
@@ -236,12 +254,13 @@ class Backward {
   Word* grad_out_;
   Real* grad_q_;
   /// Of one group.
+  Word* k_lines_ = nullptr;
   Word* v_;
   Real* scores_;
   Word* weights_;
   /// Of the chunk.
-  Word* k_lines_;
-  Word* k_steps_;
+  Word* k_;
+  CellRow k_steps_[kChunk];
   Real* gradients_;
   Word* ds_lines_;
   Word* ds_steps_;
@@ -250,22 +269,21 @@ class Backward {
   alignas(64) Real deltas_[kMaxRows];
 };
 
-template <class Format>
+template <class Real>
 void write_key_gradients(const AttentionProblem& problem, const AttentionPlan& plan,
-                         const KeySums<typename Format::Real>& sums) {
-  using Real = typename Format::Real;
+                         const KeySums<Real>& sums) {
   const KeyRange& range = sums.range;
   const int32_t live_keys = problem.kept.live(range.batch, problem.keys);
   for (int64_t key = range.first; key < range.end; key += kSide) {
     const auto write = [&](const HeadTensor& tensor, int64_t width, const Real* cells, double scale) {
       Real factors[kSide];
       for (int64_t i = 0; i < kSide; ++i) factors[i] = key + i < live_keys ? static_cast<Real>(scale) : 0;
-      unpack_rows<Format>(cells, 1, false, factors,
-                          {.dtype = problem.dtype,
-                           .width = width,
-                           .first = token_address(problem, tensor, range.batch, range.key_head, key),
-                           .stride = tensor.token_stride,
-                           .count = range.end - key});
+      unpack_rows(cells, 1, false, factors,
+                  {.dtype = problem.dtype,
+                   .width = width,
+                   .first = token_address(problem, tensor, range.batch, range.key_head, key),
+                   .stride = tensor.token_stride,
+                   .count = range.end - key});
     };
     write(problem.grad_k, problem.dim, sums.of(key), problem.scale);
     write(problem.grad_v, problem.value_dim, sums.of(key) + plan.dim_cells * kCell, 1);
@@ -287,7 +305,7 @@ void sum_key_gradients(const AttentionProblem& problem, const AttentionPlan& pla
       Backward<Format>(problem, plan, tile, &sums, with_queries, arena).run();
     }
   }
-  write_key_gradients<Format>(problem, plan, sums);
+  write_key_gradients(problem, plan, sums);
 }
 
 }  // namespace

@@ -15,6 +15,10 @@ constexpr int64_t kCell = AttentionPlan::kCell;
 constexpr int64_t kChunk = AttentionPlan::kChunk;
 constexpr int kMaxRows = QueryTile::kMaxRows;
 
+BW_HOST_DEVICE int64_t bytes_of(DType dtype) {
+  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+}
+
 /// Calls `put(i, j, vector)` with the vectors of the transposed cell. `get(i, j)` reads those of the cell.
 template <class Real, class Get, class Put>
 BW_HOST_DEVICE void transpose_cell(const Get& get, const Put& put) {
@@ -74,9 +78,8 @@ struct Singles {
   /// The transposed source, by steps.
   template <class T>
   BW_HOST_DEVICE static void pack_transposed(const T* from, int64_t stride, Word* cell) {
-    alignas(64) Real wide[kCell];
-    pack_lines(from, stride, wide);
-    transpose_cell(wide, cell);
+    transpose_cell<Real>([=](int64_t i, int64_t j) { return load(from + i * stride + j); },
+                         [=](int64_t i, int64_t j, Simd<Real> value) { store(cell + i * kSide + j, value); });
   }
 
   /// Stores the vectors of two rows, an even one and the next, that start at element `at` of some cells.
@@ -191,6 +194,8 @@ struct TokenRows {
   int64_t stride = 0;
   int64_t count = 0;
 
+  bool is_whole() const { return count >= kSide && width % kSide == 0; }
+
   template <class T>
   BW_HOST_DEVICE T* row(int64_t i) const {
     if (listed != nullptr) return static_cast<T*>(listed[i]);
@@ -231,13 +236,40 @@ template <class Format, Packing kPacking>
   });
 }
 
+/// A row of cells as the products read it, packed or in place. The strides count bytes.
+struct CellRow {
+  const char* first;
+  int64_t line_stride;
+  int64_t cell_stride;
+};
+
+template <class Format, Packing kPacking>
+BW_HOST_DEVICE CellRow packed_cells(const typename Format::Word* cells) {
+  constexpr auto kBytes = static_cast<int64_t>(sizeof(*cells));
+  return {reinterpret_cast<const char*>(cells),
+          (kPacking == Packing::kLines ? Format::kSteps : kSide) * kBytes, kCellWords<Format> * kBytes};
+}
+
+/// Packs the rows into `spare`, unless they can be read where they are.
+template <class Format, Packing kPacking>
+BW_HOST_DEVICE CellRow cells_of(const TokenRows& rows, typename Format::Word* spare) {
+  // At a multiple of this, 16 rows compete for too few sets of L1.
+  constexpr int64_t kAliasingBytes = 1024;
+  const int64_t bytes = bytes_of(rows.dtype);
+  const bool has_words = Format::kPairs ? kPacking == Packing::kLines : bytes == sizeof(*spare);
+  if (has_words && rows.is_whole() && rows.stride * bytes % kAliasingBytes != 0) {
+    return {static_cast<const char*>(rows.first), rows.stride * bytes, kSide * bytes};
+  }
+  pack_rows<Format, kPacking>(rows, spare);
+  return packed_cells<Format, kPacking>(spare);
+}
+
 /// Rounds cells of sums, `cell_stride` cells apart, into the rows that are present. Each row is multiplied by
 /// its factor, and becomes 0 if that is, whatever it held.
-template <class Format>
-[[gnu::noinline]] void unpack_rows(const typename Format::Real* cells, int64_t cell_stride, bool transposed,
-                                   const typename Format::Real* factors, const TokenRows& rows) {
-  using Real = typename Format::Real;
-  Format::with_element(rows.dtype, [&]<class T>() {
+template <class Real>
+[[gnu::noinline]] void unpack_rows(const Real* cells, int64_t cell_stride, bool transposed,
+                                   const Real* factors, const TokenRows& rows) {
+  Singles<Real>::with_element(rows.dtype, [&]<class T>() {
     for (int64_t col = 0; col < rows.width; col += kSide, cells += cell_stride * kCell) {
       alignas(64) Real turned[kCell];
       if (transposed) transpose_cell(cells, turned);

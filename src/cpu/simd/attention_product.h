@@ -6,6 +6,13 @@
 
 namespace brickwork::cpu::BRICKWORK_TIER::attending {
 
+/// Hides where a pointer came from. Otherwise GCC keeps an index register for every step of an unrolled loop.
+template <class T>
+BW_HOST_DEVICE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 /// Memory that the next chunk will read. The products fetch it on the side, a little with each cell.
 class Upcoming {
  public:
@@ -22,12 +29,14 @@ class Upcoming {
 
   BW_HOST_DEVICE void fetch_some() {
     if (taken_ == size_) return;
-    const Run run = runs_[taken_++];
+    Run run = runs_[taken_++];
 #pragma GCC unroll 16
-    for (int64_t i = 0; i < kSide; ++i) __builtin_prefetch(run.first + i * run.stride, 0, 2);
+    for (int64_t i = 0; i < kSide; ++i, run.first = opaque(run.first + run.stride))
+      __builtin_prefetch(run.first, 0, 2);
   }
 
  private:
+  /// 16 cache lines.
   struct Run {
     const char* first;
     int64_t stride;
@@ -51,9 +60,8 @@ enum class Product : std::uint8_t {
 
 template <class Format>
 struct Strip {
-  /// `depth` cells, `a_stride` cells apart.
-  const typename Format::Word* a;
-  int64_t a_stride;
+  /// `depth` cells: those of one row or, over keys, cell `a_cell` of that many rows.
+  const CellRow* a;
   /// [depth, cols] cells, by steps.
   const typename Format::Word* b;
   /// [cols] cells.
@@ -63,41 +71,50 @@ struct Strip {
   typename Format::Real scale = 1;
   /// One for each column, or null.
   const typename Format::Real* factors = nullptr;
+  int64_t a_cell = 0;
 };
 
-/// Hides where a pointer came from. Otherwise GCC keeps an index register for every step of an unrolled loop.
-template <class T>
-BW_HOST_DEVICE T* opaque(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
+/// Keeps the factors alive. Otherwise GCC writes sums over them, and then copies and spills.
+template <class Format, int kVectors, class Factor, class Sum>
+BW_HOST_DEVICE void accumulate(const char* word, const Factor (&right)[kVectors], Sum (&sums)[kVectors]) {
+  const Factor left = splat(load_bytes<typename Format::Word>(word));
+#pragma GCC unroll 2
+  for (int v = 0; v < kVectors; ++v) {
+    Sum sum = Format::multiply_add(left, right[v], sums[v]);
+#if defined(__x86_64__)
+    if constexpr (kVectors == 1) asm volatile("" : "+v"(sum) : "v"(right[v]));
+    if constexpr (kVectors == 2) asm volatile("" : "+v"(sum) : "v"(left), "v"(right[v]));
+#elif defined(__aarch64__)
+    asm volatile("" : "+w"(sum) : "w"(left), "w"(right[v]));
+#endif
+    sums[v] = sum;
+  }
 }
 
 /// Adds kRows rows of the product of two cells, or of one and two neighbours.
 template <class Format, bool kByLines, int kRows, int kVectors>
-BW_HOST_DEVICE void add_cell_product(const typename Format::Word* a, const typename Format::Word* b,
+BW_HOST_DEVICE void add_cell_product(const char* a, int64_t line_stride, const typename Format::Word* b,
                                      Simd<typename Format::Real> (&sums)[kRows][kVectors]) {
   using Word = typename Format::Word;
   constexpr int64_t kGap = kLanesOf<Word> == kSide ? kCellWords<Format> : kLanesOf<Word>;
-#pragma GCC unroll 16
-  for (int64_t step = 0; step < Format::kSteps; ++step) {
-    Simd<Word> right[kVectors];
+  // Each line needs a general register.
+  constexpr int kAtOnce = kByLines ? lesser(kRows, 8) : kRows;
 #pragma GCC unroll 2
-    for (int v = 0; v < kVectors; ++v) right[v] = load_bytes<Simd<Word>>(b + step * kSide + v * kGap);
+  for (int first = 0; first < kRows; first += kAtOnce) {
+    const char* lines[kAtOnce];
+#pragma GCC unroll 8
+    for (int row = 0; row < kAtOnce && kByLines; ++row, a += line_stride) lines[row] = a = opaque(a);
 #pragma GCC unroll 16
-    for (int64_t row = 0; row < kRows; ++row) {
-      const Simd<Word> left = splat(a[kByLines ? row * Format::kSteps + step : step * kSide + row]);
+    for (int64_t step = 0; step < Format::kSteps; ++step) {
+      Simd<Word> right[kVectors];
 #pragma GCC unroll 2
-      for (int v = 0; v < kVectors; ++v) {
-        auto sum = Format::multiply_add(left, right[v], sums[row][v]);
-        // Keeps the factors alive. Otherwise GCC writes sums over them, and then copies and spills.
-#if defined(__x86_64__)
-        if constexpr (kVectors == 1) asm volatile("" : "+v"(sum) : "v"(right[v]));
-        if constexpr (kVectors == 2) asm volatile("" : "+v"(sum) : "v"(left), "v"(right[v]));
-#elif defined(__aarch64__)
-        asm volatile("" : "+w"(sum) : "w"(left), "w"(right[v]));
-#endif
-        sums[row][v] = sum;
+      for (int v = 0; v < kVectors; ++v) right[v] = load_bytes<Simd<Word>>(b + step * kSide + v * kGap);
+#pragma GCC unroll 16
+      for (int row = 0; row < kAtOnce; ++row) {
+        accumulate<Format>(kByLines ? lines[row] + step * sizeof(Word) : a + row * sizeof(Word), right,
+                           sums[first + row]);
       }
+      if (!kByLines) a = opaque(a + line_stride);
     }
   }
 }
@@ -109,7 +126,6 @@ BW_HOST_DEVICE void multiply_patch(const Strip<Format>& strip, int64_t first_row
   using Real = typename Format::Real;
   constexpr bool kByLines = kProduct != Product::kOverKeys;
   constexpr int64_t kGap = kLanesOf<Real> == kSide ? kCell : kLanesOf<Real>;
-  const auto* a = strip.a + first_row * (kByLines ? Format::kSteps : 1);
   const auto* b = strip.b + (col >> 4) * kCellWords<Format> + (col & 15);
   Real* out = opaque(strip.out + (col >> 4) * kCell + first_row * kSide + (col & 15));
 
@@ -124,10 +140,12 @@ BW_HOST_DEVICE void multiply_patch(const Strip<Format>& strip, int64_t first_row
       if (kProduct == Product::kOverKeys) sums[row][v] *= factor;
     }
   }
-  for (int64_t left = strip.depth; left > 0; --left) {
+  for (int64_t cell = 0; cell < strip.depth; ++cell) {
     upcoming.fetch_some();
-    add_cell_product<Format, kByLines>(opaque(a), opaque(b), sums);
-    a += strip.a_stride * kCellWords<Format>;
+    const CellRow& a = strip.a[kByLines ? 0 : cell];
+    const int64_t offset = kByLines ? cell * a.cell_stride + first_row * a.line_stride
+                                    : strip.a_cell * a.cell_stride + first_row * int64_t{sizeof(*b)};
+    add_cell_product<Format, kByLines>(a.first + offset, a.line_stride, opaque(b), sums);
     b += strip.cols * kCellWords<Format>;
   }
   const Real scale = strip.scale;

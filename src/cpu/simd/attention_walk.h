@@ -5,16 +5,14 @@
 
 namespace brickwork::cpu::BRICKWORK_TIER::attending {
 
-BW_HOST_DEVICE int64_t bytes_of(DType dtype) {
-  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
-}
-
 BW_HOST_DEVICE void* token_address(const AttentionProblem& problem, const HeadTensor& tensor, int64_t batch,
                                    int64_t head, int64_t token) {
   const int64_t offset =
       batch * tensor.batch_stride + head * tensor.head_stride + token * tensor.token_stride;
   return static_cast<char*>(tensor.data) + offset * bytes_of(problem.dtype);
 }
+
+constexpr uint32_t kWholePanel = low_bits(kSide);
 
 /// 16 rows make a panel.
 struct TileRows {
@@ -51,15 +49,44 @@ struct TileRows {
     return matrix(problem, row) * problem.queries + query[row];
   }
 
-  /// Fills `list` for whole panels, with null where `!is_wanted(row)`.
-  template <class Wanted>
-  void list_rows(const AttentionProblem& problem, const HeadTensor& tensor, void** list,
-                 const Wanted& is_wanted) const {
-    for (int64_t row = 0; row < panels * kSide; ++row) {
-      list[row] = row < count && is_wanted(row)
-                      ? token_address(problem, tensor, tile.batch, head[row], query[row])
-                      : nullptr;
+  /// The `wanted` rows of a panel, which may need the 16 entries of `list`.
+  TokenRows panel_of(const AttentionProblem& problem, const HeadTensor& tensor, int64_t width, int64_t panel,
+                     uint32_t wanted, void** list) const {
+    const int64_t first = panel * kSide;
+    const auto address = [&](int64_t row) {
+      return token_address(problem, tensor, tile.batch, head[row], query[row]);
+    };
+    wanted &= low_bits(count - first);
+    if (tile.heads == 1 && wanted == low_bits(count_bits(wanted))) {
+      return {problem.dtype, width, nullptr, address(first), tensor.token_stride, count_bits(wanted)};
     }
+    for (int64_t i = 0; i < kSide; ++i) list[i] = (wanted >> i & 1U) != 0 ? address(first + i) : nullptr;
+    return {problem.dtype, width, list};
+  }
+
+  /// The rows of the tile that starts `offset` queries after this one, if there is such.
+  void announce(const AttentionProblem& problem, const HeadTensor& tensor, int64_t width, int64_t offset,
+                Upcoming& memory) const {
+    const int64_t first = tile.first_query + offset;
+    const int64_t bytes = bytes_of(problem.dtype);
+    for (int64_t at = first; first >= 0 && at < lesser<int64_t>(first + tile.queries, problem.queries);
+         at += kSide) {
+      memory.add(token_address(problem, tensor, tile.batch, tile.first_head, at), tensor.token_stride * bytes,
+                 width * bytes);
+    }
+  }
+
+  TokenRows live_queries_of(const AttentionProblem& problem, int64_t panel, void** list) const {
+    const uint32_t live = bits_of(panel, [&](int64_t row) { return is_live(row); });
+    return panel_of(problem, problem.q, problem.dim, panel, live, list);
+  }
+
+  /// A bit for each row of a panel for which `holds(row)`.
+  template <class Holds>
+  static uint32_t bits_of(int64_t panel, const Holds& holds) {
+    uint32_t bits = 0;
+    for (int i = 0; i < kSide; ++i) bits |= holds(panel * kSide + i) ? 1U << i : 0;
+    return bits;
   }
 };
 

@@ -1,5 +1,7 @@
 #include "support/attention_case.h"
 
+#include <omp.h>
+
 #include <deque>
 
 #include "brickwork/attention.h"
@@ -52,8 +54,16 @@ class BothPasses {
     const TensorView grad_out = draw_heads(Input::kGradOut, test.out_shape(), values.grad_out);
     const std::optional<TensorView> grad_lse = draw_grad_lse(rows);
 
-    attention(inputs_, results, context_);
-    attention_backward(inputs_, results, grad_out, grad_lse, gradients, context_);
+    const int usual_threads = omp_get_max_threads();
+    if (test.threads != 0) omp_set_num_threads(test.threads);
+    if (test.inference) {
+      attention(inputs_, {results.out, {}, results.lse}, context_);
+      outputs.erase(outputs.begin() + 2, outputs.end());
+    } else {
+      attention(inputs_, results, context_);
+      attention_backward(inputs_, results, grad_out, grad_lse, gradients, context_);
+    }
+    omp_set_num_threads(usual_threads);
   }
 
   Values downloaded(std::size_t output) {
@@ -233,6 +243,8 @@ void print_extras(std::ostream& out, const AttentionCase& test) {
   if (test.dropout != 0) out << ", dropout " << test.dropout;
   if (test.has_grad_lse) out << ", grad_lse";
   if (test.deterministic) out << ", deterministic";
+  if (test.inference) out << ", no statistics";
+  if (test.threads != 0) out << ", " << test.threads << " threads";
 }
 
 }  // namespace
@@ -299,7 +311,7 @@ void AttentionTest::check(const AttentionCase& test) {
   const Values out = run.reordered(run.downloaded(0), run.outputs[0].operand.shape());
   std::vector<Expected> expected = reference_attention(test, run.values, out);
   std::ostringstream faults;
-  for (std::size_t i = 0; i < expected.size(); ++i) {
+  for (std::size_t i = 0; i < run.outputs.size(); ++i) {
     auto& [name, operand] = run.outputs[i];
     if (i < 5 && name != "lse") {
       const Dims shape = run.swapped(operand.shape());

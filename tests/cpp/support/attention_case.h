@@ -67,6 +67,10 @@ struct AttentionCase {
   double dropout = 0;
   bool has_grad_lse = false;
   bool deterministic = false;
+  /// The forward pass alone, without statistics.
+  bool inference = false;
+  /// OpenMP threads, where 0 leaves the default.
+  int threads = 0;
 
   /// Of the inputs in their order, without the bias, and of all outputs.
   std::array<Memory, 4> memory = {};
