@@ -86,11 +86,22 @@ void ScoreTerms::prepare_bias(BlockView bias) {
                    .is_wide = bias.values.dtype == wide_};
 }
 
-void ScoreTerms::start_bias_gradient(const BlockView& bias) {
+TensorView ScoreTerms::start_bias_sums(const Dims& shape, const TensorView& gradient) {
+  constexpr int kVectorBytes = 16;
+  // The gradient may be as large as all scores, so a second copy would cost more than the kernels.
+  if (gradient.dtype == wide_ && padded_to(gradient.shape, shape.rank()) == shape &&
+      gradient.is_contiguous() && reinterpret_cast<std::uintptr_t>(gradient.data) % kVectorBytes == 0) {
+    call_.clear(gradient.data, shape.product() * element_size(wide_));
+    return TensorView::contiguous(gradient.data, wide_, shape, call_.device);
+  }
+  return bias_sums_.emplace(zeros(shape));
+}
+
+void ScoreTerms::start_bias_gradient(const BlockView& bias, const TensorView& gradient) {
   const Dims all_heads = {problem_.batches, problem_.heads};
   BlockView sums = bias;
   if (bias.layout) {
-    sums.values = bias_sums_ = zeros(bias.values.shape);
+    sums.values = start_bias_sums(bias.values.shape, gradient);
   } else {
     Dims shape = dense_bias(bias.values, bias.is_transposed).shape;
     // Sums along one line are small, so every head gets its own, and they meet in a fixed order.
@@ -99,11 +110,10 @@ void ScoreTerms::start_bias_gradient(const BlockView& bias) {
     } else if (shape[-2] != problem_.queries) {
       shape = with_matrix(all_heads, 1, problem_.keys);
     }
-    bias_sums_ = zeros(shape);
-    sums = bias_sums_;
+    sums = start_bias_sums(shape, bias.is_transposed ? gradient.transposed() : gradient);
     if (shape[-1] != problem_.keys) sums.values.strides[-1] = 0;
     if (shape[-2] != problem_.queries) sums.values.strides[-2] = 0;
-    if (bias.is_transposed) bias_sums_ = bias_sums_.transposed();
+    if (bias_sums_ && bias.is_transposed) bias_sums_ = bias_sums_->transposed();
   }
   const Dims own_heads = padded_to(batch_of(sums.shape()), 2);
   problem_.bias.wants_gradient = true;
@@ -167,14 +177,14 @@ void ScoreTerms::prepare_relative() {
 }
 
 void ScoreTerms::start_gradients(const AttentionGradients& gradients) {
-  if (inputs_.bias && gradients.bias) start_bias_gradient(*inputs_.bias);
+  if (inputs_.bias && gradients.bias) start_bias_gradient(*inputs_.bias, *gradients.bias);
   if (inputs_.relative.empty()) return;
   relative_sums_ = zeros({problem_.batches, problem_.heads, problem_.queries, problem_.relative.columns});
   problem_.relative.sums = relative_sums_.data;
 }
 
 void ScoreTerms::finish_gradients(const AttentionGradients& gradients, const TensorView& statistics) {
-  if (gradients.bias) sum_floats(call_, bias_sums_, *gradients.bias);
+  if (gradients.bias && bias_sums_) sum_floats(call_, *bias_sums_, *gradients.bias);
   if (inputs_.relative.empty()) return;
   if (!gradients.tables.empty()) {
     call_.for_each(q_.shape.product(), ClearEmptyRows{floats_of(q_, q_.shape),

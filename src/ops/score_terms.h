@@ -2,6 +2,7 @@
 // kernels sum up into their gradients.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/attention_problem.h"
@@ -22,7 +23,8 @@ class ScoreTerms {
   TensorView scratch(const Dims& shape, DType dtype);
   TensorView zeros(const Dims& shape);
   void prepare_bias(BlockView bias);
-  void start_bias_gradient(const BlockView& bias);
+  TensorView start_bias_sums(const Dims& shape, const TensorView& gradient);
+  void start_bias_gradient(const BlockView& bias, const TensorView& gradient);
   void prepare_relative();
   const int64_t* gather_positions(bool of_queries);
   TensorView rows_of_term(TensorView tables, std::size_t term) const;
@@ -34,8 +36,9 @@ class ScoreTerms {
   DType wide_;
   std::vector<Buffer> buffers_;
 
+  /// Absent if the kernels add straight to the gradient.
+  std::optional<TensorView> bias_sums_;
   /// All in the wide dtype. The tables lie one after another.
-  TensorView bias_sums_;
   TensorView q_;
   TensorView tables_;
   TensorView relative_sums_;
