@@ -67,7 +67,18 @@ class CellSet {
     bits_ &= bits_ - 1;
     return cell;
   }
+  /// Removes and returns up to `count` members.
+  BW_HOST_DEVICE CellSet pop_front(int count) {
+    const CellSet all = *this;
+    if (size() <= count) {
+      bits_ = 0;
+    } else {
+      for (int i = 0; i < count; ++i) bits_ &= bits_ - 1;
+    }
+    return all.without(*this);
+  }
 
+  BW_HOST_DEVICE CellSet without(CellSet other) const { return CellSet(bits_ & ~other.bits_); }
   BW_HOST_DEVICE CellSet operator&(CellSet other) const { return CellSet(bits_ & other.bits_); }
   BW_HOST_DEVICE CellSet operator|(CellSet other) const { return CellSet(bits_ | other.bits_); }
   BW_HOST_DEVICE bool operator==(CellSet other) const { return bits_ == other.bits_; }

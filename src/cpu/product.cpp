@@ -11,7 +11,7 @@ double stored_elements(const Operand& x) {
 }
 
 /// Whether `a`, a dense factor, should stay on the left. A sparse output uses each of its cells so few times
-/// that packing only pays inside L2, one line at a time, while the panel holds the smaller factor.
+/// that it had better pass through L1, one line at a time, while the panel holds the smaller factor.
 bool streams_dense_factor(const ProductProblem& problem) {
   return problem.out.sparse && problem.a.col_stride == 1 &&
          stored_elements(problem.a) > stored_elements(problem.b);
@@ -30,20 +30,67 @@ int packed_bytes(CpuTier tier, DType dtype) {
   return dtype == DType::kBFloat16 && tier == CpuTier::kAvx512Bf16 ? 2 : 4;
 }
 
-void run_product(const Queue& queue, CpuTier tier, const ProductProblem& problem) {
+void run_packed(const Queue& queue, CpuTier tier, const ProductProblem& problem) {
   const ProductPlan plan = plan_product(problem, packed_bytes(tier, problem.dtype));
   const auto kernel = with_tier(tier, []<CpuTier kTier>() { return &product_task<kTier>; });
   run_tasks(queue, plan.threads, problem.batches * plan.tasks_per_matrix(), plan.scratch_bytes,
             [&](int64_t task, std::byte* scratch) { kernel(problem, plan, task, scratch); });
 }
 
+using InPlaceTask = void (*)(const ProductProblem&, const ProductPlan&, int64_t);
+
+/// Null if the tier has none.
+InPlaceTask in_place_kernel(CpuTier tier) {
+  return with_tier(tier, []<CpuTier kTier>() -> InPlaceTask {
+    if constexpr (kTier != CpuTier::kBaseline) return &in_place_product_task<kTier>;
+    return nullptr;
+  });
+}
+
+/// Whether the kernels that read in place take the problem as it is turned. They read `b` in vectors.
+bool fits_in_place(const ProductProblem& problem) {
+  // Ragged cells are copied for every product, so they must be rare.
+  const auto is_mostly_whole = [](int64_t size) { return size % kCellSide == 0 || size > 8 * kCellSide; };
+  return problem.a.sparse != problem.b.sparse && problem.dtype != DType::kFloat64 &&
+         1 << problem.block_shift <= kMaxInPlaceBlock && problem.b.col_stride == 1 &&
+         (problem.a.sparse || problem.a.col_stride == 1) && is_mostly_whole(problem.a.rows) &&
+         is_mostly_whole(problem.a.cols) && is_mostly_whole(problem.b.cols);
+}
+
+/// The products that a packed cell of `a` would take part in. A block has several cells to meet it.
+double uses_of_left_cell(const ProductProblem& problem) {
+  const double cells = static_cast<double>(problem.b.cols) / kCellSide;
+  const double cells_of_block = static_cast<double>(1 << problem.block_shift) / kCellSide;
+  return greater(density_of(problem.out) * density_of(problem.b) * cells, lesser(cells_of_block, cells));
+}
+
+/// The uses from which packing pays. Without it each product reads a cell from L3, which is fastest on AMD
+/// processors, and half types are converted each time. AVX2 copies a dense `b` for each product.
+double uses_to_pay(CpuTier tier, DType dtype) {
+  if (tier == CpuTier::kAvx2) return 3;
+  return tier == CpuTier::kAvx512Bf16 && dtype == DType::kFloat32 ? 20 : 9;
+}
+
+void run_in_place(const Queue& queue, InPlaceTask kernel, const ProductProblem& problem) {
+  const ProductPlan plan = plan_in_place_product(problem);
+  run_tasks(queue, plan.threads, problem.batches * plan.tasks_per_matrix(), 0,
+            [&](int64_t task, std::byte* /*scratch*/) { kernel(problem, plan, task); });
+}
+
 }  // namespace
 
 void product(const Queue& queue, CpuTier tier, const ProductProblem& problem) {
-  if (is_better_transposed(problem)) {
-    run_product(queue, tier, problem.transposed());
+  const InPlaceTask in_place = in_place_kernel(tier);
+  const ProductProblem transposed = problem.transposed();
+  const bool may_skip_packing =
+      in_place != nullptr &&
+      lesser(uses_of_left_cell(problem), uses_of_left_cell(transposed)) < uses_to_pay(tier, problem.dtype);
+  if (may_skip_packing && fits_in_place(problem)) {
+    run_in_place(queue, in_place, problem);
+  } else if (may_skip_packing && fits_in_place(transposed)) {
+    run_in_place(queue, in_place, transposed);
   } else {
-    run_product(queue, tier, problem);
+    run_packed(queue, tier, is_better_transposed(problem) ? transposed : problem);
   }
 }
 

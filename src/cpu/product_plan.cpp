@@ -10,13 +10,14 @@ constexpr double kChainLength = 16;
 // What a panel of `b` should fill of the caches, and the most that it may grow to for a sparse output.
 constexpr double kPanelBytes = 1 << 20;
 constexpr double kMaxPanelBytes = 4 << 20;
-// What a stripe of `a` should fill, so that it stays in L2 beside the next one.
-constexpr double kStripeBytes = 128 << 10;
 // Products that each packed cell should take part in, to pay for its packing.
 constexpr double kUsesOfA = 16;
 // What the sums of one task should fill, when they must outlive a slab.
 constexpr double kSumsBytes = 4 << 20;
 constexpr double kCellProductsPerThread = 256;
+// Without packing, a task costs next to nothing, and a panel of `b` need only stay in L3.
+constexpr int kInPlaceTasksPerThread = 8;
+constexpr double kInPlacePanelBytes = 8 << 20;
 
 int64_t cells_along(const Operand& out, int64_t elements) {
   return ceil_div(out.sparse ? round_up(elements, out.block_size()) : elements, kCellSide);
@@ -28,18 +29,25 @@ int part_size(int64_t total, double wanted) {
   return static_cast<int>(ceil_div(total, ceil_div(total, limit)));
 }
 
-/// A dense operand that lies transposed needs whole stripes, to be touched in long runs.
-int stripe_rows_for(const ProductProblem& problem, double row_bytes) {
-  const auto is_dense_transposed = [](const Operand& x) { return !x.sparse && x.col_stride != 1; };
-  if (is_dense_transposed(problem.a) || is_dense_transposed(problem.out)) return kMaxStripeRows;
-  return static_cast<int>(clamped<double>(kStripeBytes / row_bytes, 1, kMaxStripeRows));
+/// The sizes and the threads.
+ProductPlan outline(const ProductProblem& problem) {
+  ProductPlan plan;
+  plan.rows = cells_along(problem.out, problem.out.rows);
+  plan.cols = cells_along(problem.out, problem.out.cols);
+  plan.inner = ceil_div(problem.a.cols, kCellSide);
+  const double out_cells = density_of(problem.out) * static_cast<double>(problem.batches) *
+                           static_cast<double>(plan.rows) * static_cast<double>(plan.cols);
+  const double chain =
+      density_of(problem.a) * density_of(problem.b) * static_cast<double>(plan.inner * problem.terms);
+  plan.threads = threads_for(out_cells * (chain + 1), kCellProductsPerThread);
+  return plan;
 }
 
 /// Cuts tasks until the threads are evenly loaded. Each cut of the columns packs `a` once more, and each
 /// cut of the rows `b`, so the cheaper one is taken.
 void share_among_threads(const ProductProblem& problem, double a_density, double b_density,
                          ProductPlan& plan) {
-  const int64_t stripes = ceil_div(plan.rows, plan.stripe_rows);
+  const int64_t stripes = ceil_div(plan.rows, kStripeRows);
   while (true) {
     const int64_t tasks = problem.batches * plan.tasks_per_matrix();
     if (8 * tasks >= 7 * round_up(tasks, plan.threads)) return;
@@ -60,16 +68,16 @@ void share_among_threads(const ProductProblem& problem, double a_density, double
 /// The most output cells that any task holds at once.
 int64_t most_sums(const ProductProblem& problem, const ProductPlan& plan) {
   const Operand& out = problem.out;
-  if (plan.single_pass) return lesser<int64_t>(plan.rows, plan.stripe_rows) * plan.panel_cols;
+  if (plan.single_pass) return 1;
   if (!out.sparse)
-    return lesser(plan.rows, ceil_div(plan.rows, plan.stripe_step()) * plan.stripe_rows) * plan.panel_cols;
+    return lesser(plan.rows, ceil_div(plan.rows, plan.stripe_step()) * kStripeRows) * plan.panel_cols;
   int64_t most = 0;
   for (int64_t number = 0; number < out.index.source_batches * plan.tasks_per_matrix(); ++number) {
     const ProductTask task = plan.task(number);
     const Matrix source{.first_row_line = task.batch * out.index.rows.lines};
     int64_t cells = 0;
     for (int64_t stripe = task.first_row; stripe < plan.rows; stripe += plan.stripe_step()) {
-      for (int64_t row = stripe; row < lesser(stripe + plan.stripe_rows, plan.rows); ++row) {
+      for (int64_t row = stripe; row < lesser(stripe + kStripeRows, plan.rows); ++row) {
         cells += CellSet::of_row(out, source, row, task.first_col, task.cols).size();
       }
     }
@@ -116,16 +124,13 @@ ProductPlan plan_product(const ProductProblem& problem, int packed_bytes) {
   const int cell_bytes = kCellElements * packed_bytes;
   const int sum_bytes = kCellElements * greater(packed_bytes, 4);
 
-  ProductPlan plan;
-  plan.rows = cells_along(problem.out, problem.out.rows);
-  plan.cols = cells_along(problem.out, problem.out.cols);
-  plan.inner = ceil_div(problem.a.cols, kCellSide);
+  ProductPlan plan = outline(problem);
+  plan.cell_bytes = cell_bytes;
+  plan.sum_bytes = sum_bytes;
   plan.slab_depth = part_size(plan.inner, kChainLength / (a_density * b_density));
   plan.single_pass = plan.slab_depth == plan.inner && problem.terms == 1;
 
   const double line_bytes = static_cast<double>(plan.slab_depth) * cell_bytes;
-  plan.stripe_rows = stripe_rows_for(problem, a_density * line_bytes);
-
   const double column_bytes = b_density * line_bytes;
   const double cached_cols = kPanelBytes / column_bytes;
   const double wanted_cols = problem.out.sparse ? greater(cached_cols, kUsesOfA / out_density) : cached_cols;
@@ -136,14 +141,25 @@ ProductPlan plan_product(const ProductProblem& problem, int packed_bytes) {
   const double panel_sums = out_cells * sum_bytes / static_cast<double>(plan.panels);
   plan.row_groups = plan.single_pass ? 1 : static_cast<int64_t>(panel_sums / kSumsBytes) + 1;
 
-  const double chain = a_density * b_density * static_cast<double>(plan.inner * problem.terms);
-  plan.threads =
-      threads_for(static_cast<double>(problem.batches) * out_cells * (chain + 1), kCellProductsPerThread);
   share_among_threads(problem, a_density, b_density, plan);
 
   plan.a_offset = most_sums(problem, plan) * sum_bytes;
-  plan.b_offset = plan.a_offset + lesser<int64_t>(plan.rows, plan.stripe_rows) * plan.slab_depth * cell_bytes;
+  plan.b_offset = plan.a_offset + int64_t{plan.slab_depth} * cell_bytes;
   plan.scratch_bytes = plan.b_offset + most_panel_cells(problem, plan) * cell_bytes;
+  return plan;
+}
+
+ProductPlan plan_in_place_product(const ProductProblem& problem) {
+  ProductPlan plan = outline(problem);
+  plan.row_groups = ceil_div(plan.rows, kStripeRows);
+  const double column_bytes =
+      density_of(problem.b) * static_cast<double>(plan.inner) * kCellElements * element_size(problem.dtype);
+  const int64_t wanted_panels = plan.threads == 1 ? 1
+                                                  : ceil_div(int64_t{kInPlaceTasksPerThread} * plan.threads,
+                                                             problem.batches * plan.row_groups);
+  plan.panel_cols = part_size(plan.cols, lesser(kInPlacePanelBytes / column_bytes,
+                                                static_cast<double>(ceil_div(plan.cols, wanted_panels))));
+  plan.panels = ceil_div(plan.cols, plan.panel_cols);
   return plan;
 }
 

@@ -1,8 +1,8 @@
 // How a product is cut into tasks. All sizes count cells (see cell_set.h).
 //
-// A task owns `panel_cols` columns of one output matrix, and every `row_groups`-th stripe of its rows. It
-// sweeps the inner axis in slabs. Each element is one running sum in the order of the inner axis, so the
-// plan has no effect on the result.
+// A task owns `panel_cols` columns of one output matrix, and every `row_groups`-th stripe of its rows. If it
+// packs its factors, it sweeps the inner axis in slabs. Each element is one running sum in the order of the
+// inner axis, so the plan has no effect on the result.
 #pragma once
 
 #include "core/problems.h"
@@ -10,7 +10,10 @@
 
 namespace brickwork::cpu {
 
-constexpr int kMaxStripeRows = 4;
+/// Neighbouring rows share cache lines and blocks, so they go to tasks in stripes.
+constexpr int kStripeRows = 4;
+/// The kernels that read in place are compiled for each block size up to this one.
+constexpr int kMaxInPlaceBlock = 128;
 
 /// The part of the output that one task owns.
 struct ProductTask {
@@ -26,29 +29,30 @@ struct ProductPlan {
   int64_t cols = 0;
   int64_t inner = 0;
 
-  /// Rows that are packed and stored together.
-  int stripe_rows = 0;
   int panel_cols = 0;
   int slab_depth = 0;
   int64_t panels = 0;
   int64_t row_groups = 0;
-  /// With one slab and one term, a stripe's sums are final at once and the next stripe reuses their memory.
+  /// With one slab and one term, a cell's sums are final at once and the next cell reuses their memory.
   bool single_pass = false;
 
   int threads = 1;
-  /// A task's scratch holds its sums, then a stripe of `a`, then a panel of `b`. In bytes.
+  /// Of one packed cell, and of one cell of sums.
+  int cell_bytes = 0;
+  int sum_bytes = 0;
+  /// A task's scratch holds its sums, then a row of `a`, then a panel of `b`. In bytes.
   int64_t a_offset = 0;
   int64_t b_offset = 0;
   int64_t scratch_bytes = 0;
 
   BW_HOST_DEVICE int64_t tasks_per_matrix() const { return panels * row_groups; }
-  BW_HOST_DEVICE int64_t stripe_step() const { return row_groups * stripe_rows; }
+  BW_HOST_DEVICE int64_t stripe_step() const { return row_groups * kStripeRows; }
 
   BW_HOST_DEVICE ProductTask task(int64_t number) const {
     const int64_t batch = number / tasks_per_matrix();
     const int64_t local = number % tasks_per_matrix();
     const int64_t first_col = local / row_groups * panel_cols;
-    return {batch, local % row_groups * stripe_rows, first_col,
+    return {batch, local % row_groups * kStripeRows, first_col,
             static_cast<int>(lesser<int64_t>(panel_cols, cols - first_col))};
   }
 };
@@ -58,5 +62,8 @@ double density_of(const Operand& operand);
 
 /// `packed_bytes` is the size of an element of `a` or `b` once packed.
 ProductPlan plan_product(const ProductProblem& problem, int packed_bytes);
+
+/// For a product that packs nothing. Each task has one stripe, and there are neither slabs nor scratch.
+ProductPlan plan_in_place_product(const ProductProblem& problem);
 
 }  // namespace brickwork::cpu

@@ -39,6 +39,9 @@ constexpr int kMaxStripRows = 16;
 
 template <CpuTier kTier>
 void product_task(const ProductProblem& problem, const ProductPlan& plan, int64_t task, std::byte* scratch);
+/// The baseline tier lacks it.
+template <CpuTier kTier>
+void in_place_product_task(const ProductProblem& problem, const ProductPlan& plan, int64_t task);
 /// `scratch` holds the stored elements of the strip, as float32 or float64.
 template <CpuTier kTier>
 void softmax_task(const SoftmaxProblem& problem, const RowStrip& strip, std::byte* scratch);

@@ -9,18 +9,13 @@
 
 namespace brickwork::cpu::BRICKWORK_TIER {
 
-/// A cell in an operand: 16 runs of 16 contiguous elements. Reading the start of a run prefetches the same
-/// run of the cell at `upcoming`; in one burst, most of the prefetches would be dropped.
+/// A cell in an operand: 16 runs of 16 contiguous elements.
 template <class T>
-struct PrefetchingReader {
+struct StridedReader {
   const T* data;
   int64_t stride;
-  const T* upcoming;
 
-  BW_HOST_DEVICE const T* at(int64_t run, int element) const {
-    if (element == 0) __builtin_prefetch(upcoming + run * stride + kCellSide - 1, 0, 2);
-    return data + run * stride + element;
-  }
+  BW_HOST_DEVICE const T* at(int64_t run, int element) const { return data + run * stride + element; }
 };
 
 template <class Real>
@@ -70,17 +65,35 @@ struct CellFormat {
   BW_HOST_DEVICE static Simd<Real> multiply_add(Simd<Word> a, Simd<Word> b, Simd<Real> sum) {
     return sum + a * b;
   }
+  /// The same for the word at `a` in every lane. With AVX-512 that is one instruction, and must stay one:
+  /// with a broadcast of its own it runs at three quarters of the rate on Zen 4.
+  BW_HOST_DEVICE static Simd<Real> broadcast_multiply_add(const Word* a, Simd<Word> b, Simd<Real> sum) {
+#ifdef __AVX512F__
+    if constexpr (std::is_same_v<Real, float>) {
+      asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(b), "m"(*a));
+      return sum;
+    }
+#endif
+    return multiply_add(splat(*a), b, sum);
+  }
+
+  /// One step of `b`, straight from the next runs of an operand.
+  template <class Runs>
+  BW_HOST_DEVICE static Simd<Word> load_step(Runs& runs) {
+    return load(runs.take());
+  }
+  BW_HOST_DEVICE static void store_sums(T* to, Simd<Real> sums) { store(to, sums); }
 
   /// The source has a stride of 1 along the inner axis; the cell lies line by line.
-  BW_HOST_DEVICE static void pack_lines(PrefetchingReader<T> from, Word* cell) {
+  BW_HOST_DEVICE static void pack_lines(StridedReader<T> from, Word* cell) {
     convert_cell(from, cell, kCellSide);
   }
   /// The source has a stride of 1 across the lines; the cell lies step by step.
-  BW_HOST_DEVICE static void pack_steps(PrefetchingReader<T> from, Word* cell) {
+  BW_HOST_DEVICE static void pack_steps(StridedReader<T> from, Word* cell) {
     convert_cell(from, cell, kCellSide);
   }
   /// The source is as for pack_lines, and the cell as for pack_steps.
-  BW_HOST_DEVICE static void pack_lines_as_steps(PrefetchingReader<T> from, Word* cell) {
+  BW_HOST_DEVICE static void pack_lines_as_steps(StridedReader<T> from, Word* cell) {
     transpose_cell(from, cell, kCellSide);
   }
 };
@@ -95,26 +108,46 @@ struct CellFormat<BFloat16> {
   static constexpr int kSteps = kCellSide / 2;
   using Line = Vector<Word, kSteps>;
 
-  BW_HOST_DEVICE static Floats multiply_add(Words a, Words b, Floats sum) {
-    return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(b), bits_as<__m512bh>(a));
+  BW_HOST_DEVICE static Floats broadcast_multiply_add(const Word* a, Words b, Floats sum) {
+    asm volatile("vdpbf16ps %2%{1to16%}, %1, %0"
+                 : "+v"(sum)
+                 : "v"(b), "m"(*reinterpret_cast<const Unaligned<Word>*>(a)));
+    return sum;
   }
 
-  BW_HOST_DEVICE static void pack_lines(PrefetchingReader<BFloat16> from, Word* cell) {
+  BW_HOST_DEVICE static Words pair_up(const BFloat16* even, const BFloat16* odd) {
+    const Words lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    // The elements of the second source are numbered from 32.
+    const auto order = bits_as<__m512i>(lanes | (lanes + 32) << 16);
+    return bits_as<Words>(_mm512_permutex2var_epi16(_mm512_castsi256_si512(load_bytes<__m256i>(even)), order,
+                                                    _mm512_castsi256_si512(load_bytes<__m256i>(odd))));
+  }
+
+  template <class Runs>
+  BW_HOST_DEVICE static Words load_step(Runs& runs) {
+    const BFloat16* even = runs.take();
+    return pair_up(even, runs.take());
+  }
+  /// The instruction flushes subnormal sums, which the dot product never yields.
+  BW_HOST_DEVICE static void store_sums(BFloat16* to, Floats sums) {
+    store_bytes(to, _mm512_cvtneps_pbh(sums));
+  }
+
+  BW_HOST_DEVICE static void pack_lines(StridedReader<BFloat16> from, Word* cell) {
 #pragma GCC unroll 4
     for (int64_t line = 0; line < kCellSide; ++line) {
       store_bytes(cell + line * kSteps, load_bytes<Line>(from.at(line, 0)));
     }
   }
 
-  BW_HOST_DEVICE static void pack_steps(PrefetchingReader<BFloat16> from, Word* cell) {
+  BW_HOST_DEVICE static void pack_steps(StridedReader<BFloat16> from, Word* cell) {
 #pragma GCC unroll 4
     for (int64_t step = 0; step < kSteps; ++step) {
-      store_bytes(cell + step * kCellSide, widen(load_bytes<HalfWords>(from.at(2 * step, 0))) |
-                                               widen(load_bytes<HalfWords>(from.at(2 * step + 1, 0))) << 16);
+      store_bytes(cell + step * kCellSide, pair_up(from.at(2 * step, 0), from.at(2 * step + 1, 0)));
     }
   }
 
-  BW_HOST_DEVICE static void pack_lines_as_steps(PrefetchingReader<BFloat16> from, Word* cell) {
+  BW_HOST_DEVICE static void pack_lines_as_steps(StridedReader<BFloat16> from, Word* cell) {
     for (int64_t first = 0; first < kCellSide; first += kSteps) {
       Line square[kSteps];
 #pragma GCC unroll 8

@@ -1,0 +1,227 @@
+// Sums a segment of cell products (see product_line_walk.h), reading the factors where they lie. `b` has a
+// stride of 1 along its rows, and is read in vectors. Words of `a` are broadcast.
+#pragma once
+
+#include "cpu/simd/microkernel.h"
+#include "cpu/simd/product_line_walk.h"
+
+namespace brickwork::cpu::BRICKWORK_TIER {
+
+/// Whether `a` is the sparse factor, and what its contiguous runs are.
+enum class Arrangement : uint8_t { kSparseLines, kSparseSteps, kDenseLines };
+
+/// The 16 runs of a dense cell, one after the other.
+template <class T>
+struct DenseRuns {
+  T* next;
+  int64_t stride;
+
+  BW_HOST_DEVICE T* take() {
+    T* const run = next;
+    next = pinned(next + stride);
+    return run;
+  }
+};
+
+/// Those of a cell in a block. The constant stride saves a register for each.
+template <class T, int kStride>
+struct BlockRuns {
+  const T* next;
+  static constexpr int64_t stride = kStride;
+
+  BW_HOST_DEVICE const T* take() { return (next += kStride) - kStride; }
+};
+
+/// Fetches the factors of later products, one run of each at a time. The dense one goes no further than L2:
+/// at a stride of 4096 bytes, its runs would push each other out of L1.
+template <class T, int kBlock>
+struct FactorPrefetch {
+  const T* sparse;
+  DenseRuns<const T> dense;
+
+  BW_HOST_DEVICE void operator()(int64_t run) {
+    if (run * kBlock * sizeof(T) % 64 == 0) __builtin_prefetch(sparse + run * kBlock);
+    __builtin_prefetch(dense.take() + kCellSide - 1, 0, 2);
+  }
+};
+
+#ifdef __AVX512F__
+
+/// The sums of one cell. They stay in registers for the whole segment.
+template <class T, bool kLineByLine>
+class CellSums {
+ public:
+  using Format = CellFormat<T>;
+  using Word = typename Format::Word;
+
+  BW_HOST_DEVICE CellSums(float* memory, bool is_first) : memory_(memory) {
+#pragma GCC unroll 16
+    for (int64_t row = 0; row < kCellSide; ++row)
+      rows_[row] = is_first ? Floats{} : load(memory + row * kCellSide);
+  }
+
+  template <class A, class B, class Prefetch>
+  BW_HOST_DEVICE void add(A a, B b, Prefetch prefetch) {
+    // The runs of a dense `a` may all fall into one set of L1, so only some are read at a time.
+    constexpr int kRows = std::is_same_v<A, DenseRuns<const T>> ? Format::kSteps / 2 : kCellSide;
+    Simd<Word> right[Format::kSteps];
+#pragma GCC unroll 4
+    for (int first = 0; first < kCellSide; first += kRows) {
+      const Word* runs[kRows];
+#pragma GCC unroll 16
+      for (const Word*& run : runs) run = reinterpret_cast<const Word*>(a.take());
+#pragma GCC unroll 16
+      for (int step = 0; step < Format::kSteps; ++step) {
+        if (first == 0) right[step] = Format::load_step(b);
+#pragma GCC unroll 16
+        for (int row = 0; row < kRows; ++row) {
+          const int done = first * Format::kSteps + step * kRows + row;
+          if (done % Format::kSteps == 0) prefetch(done / Format::kSteps);
+          const Word* left = kLineByLine ? runs[row] + step : runs[step] + row;
+          rows_[first + row] = Format::broadcast_multiply_add(left, right[step], rows_[first + row]);
+        }
+      }
+    }
+  }
+
+  BW_HOST_DEVICE void save() const {
+#pragma GCC unroll 16
+    for (int64_t row = 0; row < kCellSide; ++row) store(memory_ + row * kCellSide, rows_[row]);
+  }
+
+  BW_HOST_DEVICE void round_into(DenseRuns<T> out) const {
+#pragma GCC unroll 16
+    for (const Floats& row : rows_) Format::store_sums(out.take(), row);
+  }
+
+ private:
+  Floats rows_[kCellSide];
+  float* memory_;
+};
+
+#else
+
+/// The sums of one cell. They stay in L1, and each product takes them in three tiles.
+template <class T, bool kLineByLine>
+class CellSums {
+ public:
+  BW_HOST_DEVICE CellSums(float* memory, bool is_first) : memory_(memory) {
+    if (!is_first) return;
+#pragma GCC unroll 32
+    for (int i = 0; i < kCellElements; i += kLanes) store(pinned(memory) + i, Floats{});
+  }
+
+  template <class A, class B, class Prefetch>
+  BW_HOST_DEVICE void add(A a, B b, Prefetch prefetch) {
+    // Every tile reads all of `b`, and a dense cell may not stay in L1.
+    if constexpr (std::is_same_v<T, float> && !std::is_same_v<B, DenseRuns<const T>>) {
+      add_tiles(a, b, prefetch);
+    } else {
+      alignas(64) float widened[kCellElements];
+      CellFormat<T>::pack_steps({b.next, b.stride}, widened);
+      add_tiles(a, BlockRuns<float, kCellSide>{pinned(widened)}, prefetch);
+    }
+  }
+
+  BW_HOST_DEVICE void save() const {}
+
+  BW_HOST_DEVICE void round_into(DenseRuns<T> out) const {
+    convert_cell(SumsReader<float>{memory_}, out.next, out.stride);
+  }
+
+ private:
+  static constexpr int kLanes = kLanesOf<float>;
+
+  template <class A, class B, class Prefetch>
+  BW_HOST_DEVICE void add_tiles(A& a, B b, Prefetch& prefetch) {
+    add_tile<0, 6>(a, b, prefetch);
+    add_tile<6, 5>(a, b, prefetch);
+    add_tile<11, 5>(a, b, prefetch);
+  }
+
+  /// Takes its rows from `a`, if they are its runs.
+  template <int kFirst, int kRows, class A, class B, class Prefetch>
+  BW_HOST_DEVICE void add_tile(A& a, B b, Prefetch& prefetch) {
+    float* const memory = pinned(memory_) + int64_t{kFirst} * kCellSide;
+    const float* rows[kRows];
+    Floats sums[2 * kRows];
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) rows[row] = kLineByLine ? a.take() : a.next + kFirst + row;
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < int64_t{2} * kRows; ++i) sums[i] = load(memory + i * kLanes);
+    b.next = pinned(b.next);
+#pragma GCC unroll 16
+    for (int step = 0; step < kCellSide; ++step) {
+      const float* const run = b.take();
+      const Floats right[] = {load(run), load(run + kLanes)};
+      if (step % 3 == 0 && step / 3 < kRows) prefetch(kFirst + step / 3);
+      asm volatile("" ::: "memory");
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row) {
+        const Floats left = splat(rows[row][kLineByLine ? step : step * a.stride]);
+#pragma GCC unroll 2
+        for (int v = 0; v < 2; ++v)
+          sums[2 * row + v] = multiply_add_in_place<CellFormat<float>>(left, right[v], sums[2 * row + v]);
+      }
+    }
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < int64_t{2} * kRows; ++i) store(memory + i * kLanes, sums[i]);
+  }
+
+  float* memory_;
+};
+
+#endif
+
+/// Adds one product. If memory does not hold the words of `a` as such, they are made first.
+template <class T, bool kLineByLine, class A, class B, class Prefetch>
+BW_HOST_DEVICE void add_product(CellSums<T, kLineByLine>& sums, A a, B b, Prefetch prefetch) {
+  using Format = CellFormat<T>;
+  using Word = typename Format::Word;
+  if constexpr (kLineByLine ? sizeof(Word) * Format::kSteps == sizeof(T) * kCellSide
+                            : std::is_same_v<T, Word>) {
+    sums.add(a, b, prefetch);
+  } else {
+    alignas(64) Word words[Format::kSteps * kCellSide];
+    if constexpr (kLineByLine) {
+      Format::pack_lines({a.next, a.stride}, words);
+    } else {
+      Format::pack_steps({a.next, a.stride}, words);
+    }
+    sums.add(BlockRuns<Word, kCellSide>{pinned(words)}, b, prefetch);
+  }
+}
+
+/// Continues from `memory` unless the segment is the first, which must have a product. The result goes to the
+/// output cell if `stores`, and to `memory` otherwise.
+template <class T, Arrangement kArrangement, int kBlock>
+void multiply_segment(const Segment& segment, int64_t dense_stride, int64_t out_stride, float* memory,
+                      bool stores) {
+  const DenseRuns<T> out{static_cast<T*>(segment.out.data), out_stride};
+  DenseRuns<T> upcoming = out;
+#pragma GCC unroll 16
+  for (int run = 0; run < kCellSide; ++run) __builtin_prefetch(upcoming.take(), 0, 2);
+
+  CellSums<T, kArrangement != Arrangement::kSparseSteps> sums(memory, segment.is_first);
+  const Factors* product = segment.products;
+  const Factors* const end = product + segment.length;
+  do {
+    const BlockRuns<T, kBlock> sparse{static_cast<const T*>(product->sparse)};
+    const DenseRuns<const T> dense{static_cast<const T*>(product->dense), dense_stride};
+    const FactorPrefetch<T, kBlock> prefetch{
+        static_cast<const T*>(product[1].sparse),
+        {static_cast<const T*>(product[LineWalk::kLead].dense), dense_stride}};
+    if constexpr (kArrangement == Arrangement::kDenseLines) {
+      add_product(sums, dense, sparse, prefetch);
+    } else {
+      add_product(sums, sparse, dense, prefetch);
+    }
+  } while (++product != end);
+  if (stores) {
+    sums.round_into(out);
+  } else {
+    sums.save();
+  }
+}
+
+}  // namespace brickwork::cpu::BRICKWORK_TIER
