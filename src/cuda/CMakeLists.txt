@@ -24,14 +24,20 @@ file(GLOB portable_sources CONFIGURE_DEPENDS *.cpp common/*.cpp common/*.cu sm80
 foreach(math Float16 BFloat16 Tf32 Float32 Float64)
   brickwork_instance(portable_sources sm80_product_${math} cuda/sm80/product_kernel.cuh
     "void sm80::launch_product<sm80::Precision::k${math}>(const Queue&, const sm80::ProductParams&)")
+  brickwork_instance(portable_sources sm80_attention_${math} cuda/sm80/attention_kernel.cuh
+    "void sm80::launch_attention<sm80::Precision::k${math}>(const Queue&, Pass, const sm80::AttentionParams&)")
 endforeach()
 brickwork_cuda_objects(brickwork_cuda "${BRICKWORK_CUDA_ARCHITECTURES}" ${portable_sources})
 
 if(BRICKWORK_WITH_SM90)
-  file(GLOB sm90_sources CONFIGURE_DEPENDS sm90/*.cpp)
+  file(GLOB sm90_sources CONFIGURE_DEPENDS sm90/*.cpp sm90/*.cu)
   foreach(dtype Float16 BFloat16)
     brickwork_instance(sm90_sources sm90_product_${dtype} cuda/sm90/product_kernel.cuh
       "void sm90::launch_product<DType::k${dtype}>(const Queue&, const sm90::ProductParams&)")
+    foreach(dim 64 128)
+      brickwork_instance(sm90_sources sm90_attention_${dtype}_${dim} cuda/sm90/attention_kernel.cuh
+        "void sm90::launch_attention<DType::k${dtype}, ${dim}>(const Queue&, Pass, const sm90::AttentionParams&)")
+    endforeach()
   endforeach()
   brickwork_cuda_objects(brickwork_sm90 90a-real ${sm90_sources})
 endif()

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <numbers>
 #include <type_traits>
 
 #include "brickwork/types.h"
@@ -45,6 +46,15 @@ __device__ __forceinline__ Vector<T, 2> round_pair(Accumulator<T> first, Accumul
     return {{first, second}};
   }
 }
+
+constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+__device__ __forceinline__ float power_of_two(float exponent) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
+  return result;
+}
+__device__ __forceinline__ double power_of_two(double exponent) { return exp2(exponent); }
 
 /// The larger number, or NaN if either is one.
 template <class A>

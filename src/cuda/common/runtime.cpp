@@ -50,7 +50,8 @@ const DeviceFacts& device_facts(int device) {
       facts[index] = {10 * attribute(cudaDevAttrComputeCapabilityMajor, index) +
                           attribute(cudaDevAttrComputeCapabilityMinor, index),
                       attribute(cudaDevAttrMultiProcessorCount, index),
-                      attribute(cudaDevAttrL2CacheSize, index)};
+                      attribute(cudaDevAttrL2CacheSize, index),
+                      attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
     }
     return facts;
   }();

@@ -12,6 +12,7 @@ struct DeviceFacts {
   int compute_capability = 0;
   int multiprocessors = 0;
   int l2_bytes = 0;
+  int shared_bytes_per_block = 0;
 };
 
 /// Read once per process.

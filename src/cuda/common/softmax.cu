@@ -16,13 +16,6 @@ constexpr int kHeldForward = sizeof(T) == 8 ? 4 : 12;
 constexpr int kHeldBackward = 6;
 constexpr int kBlocksPerMultiprocessor = 3;
 
-__device__ float power_of_two(float exponent) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
-  return result;
-}
-__device__ double power_of_two(double exponent) { return exp2(exponent); }
-
 template <class T>
 __device__ Accumulator<T> element(const uint4& loaded, int i) {
   return static_cast<Accumulator<T>>(bits_as<Vector<T>>(loaded).at[i]);

@@ -19,17 +19,8 @@ void product(const Queue& queue, const ProductProblem& problem) {
                              .order = {static_cast<uint32_t>(rows), static_cast<uint32_t>(cols),
                                        static_cast<uint32_t>(lesser(rows, kGroupRows))},
                              .tiles = Dims{p.batches, rows, cols}.product()};
-  if (p.dtype == DType::kFloat16) {
-    launch_product<Precision::kFloat16>(queue, params);
-  } else if (p.dtype == DType::kBFloat16) {
-    launch_product<Precision::kBFloat16>(queue, params);
-  } else if (p.dtype == DType::kFloat64) {
-    launch_product<Precision::kFloat64>(queue, params);
-  } else if (p.allow_tf32) {
-    launch_product<Precision::kTf32>(queue, params);
-  } else {
-    launch_product<Precision::kFloat32>(queue, params);
-  }
+  with_precision(p.dtype, p.allow_tf32,
+                 [&]<Precision kPrecision>() { launch_product<kPrecision>(queue, params); });
 }
 
 }  // namespace brickwork::cuda::sm80

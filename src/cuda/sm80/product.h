@@ -4,13 +4,12 @@
 #include "core/problems.h"
 #include "core/queue.h"
 #include "cuda/common/tile_order.h"
+#include "cuda/sm80/precision.h"
 
 namespace brickwork::cuda::sm80 {
 
 /// The side of an output tile.
 constexpr int kTile = 128;
-
-enum class Precision : std::uint8_t { kFloat16, kBFloat16, kTf32, kFloat32, kFloat64 };
 
 struct ProductParams {
   /// a and b^T: the columns of both are the inner axis.

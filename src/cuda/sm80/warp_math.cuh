@@ -1,23 +1,13 @@
-// One warp's product of two slices of 16 rows, for each precision. All share the accumulator layout of
-// mma.sync: of a 16 x 16 square, lane (group, member) holds rows group and group + 8, and columns
-// 2 member + {0, 1, 8, 9}.
+// One warp's product of two slices of 16 rows, for each precision. All share the layout of square.cuh.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
-#include "cuda/common/numeric.cuh"
+#include "cuda/common/square.cuh"
 #include "cuda/sm80/product.h"
 
 namespace brickwork::cuda::sm80 {
-
-constexpr int kSquare = 16;
-constexpr int kSquareSums = 8;
-
-__device__ __forceinline__ int lane_group() { return lane_id() / 4; }
-__device__ __forceinline__ int lane_member() { return lane_id() % 4; }
-__device__ __forceinline__ int row_of_sum(int sum) { return lane_group() + (sum & 2) * 4; }
-__device__ __forceinline__ int col_of_sum(int sum) { return 2 * lane_member() + (sum & 4) * 2 + (sum & 1); }
 
 /// kTile rows by kDepth of one side in shared memory, oriented as in global memory. The padding spreads
 /// the rows over the banks.
@@ -112,13 +102,22 @@ struct ScalarMath {
   template <class Tile>
   __device__ static void load(Left& fragment, Tile& tile, int row, int k) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) fragment.rows[i] = load_row(tile, row + row_of_sum(2 * i), k);
+    for (int i = 0; i < 2; ++i) fragment.rows[i] = load_row(tile, row + row_at(i), k);
   }
 
   template <class Tile>
   __device__ static void load(Right& fragment, Tile& tile, int row, int k) {
+    if constexpr (Tile::kDepthContiguous) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) fragment.rows[i] = load_row(tile, row + col_of_sum((i & 2) * 2 + (i & 1)), k);
+      for (int i = 0; i < 4; ++i) fragment.rows[i] = load_row(tile, row + col_at(i), k);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2 * kSlice; ++i) {
+        const auto pair = reinterpret_cast<Vector<T, 2>&>(tile.at(row + col_at(i % 2 * 2), k + i / 2));
+        fragment.rows[i % 2 * 2].at[i / 2] = pair.at[0];
+        fragment.rows[i % 2 * 2 + 1].at[i / 2] = pair.at[1];
+      }
+    }
   }
 
   __device__ static void multiply(T (&sums)[kSquareSums], const Left& left, const Right& right) {
@@ -126,7 +125,7 @@ struct ScalarMath {
     for (int k = 0; k < kSlice; ++k) {
 #pragma unroll
       for (int i = 0; i < kSquareSums; ++i) {
-        sums[i] = fma(left.rows[(i & 2) / 2].at[k], right.rows[(i & 4) / 2 + (i & 1)].at[k], sums[i]);
+        sums[i] = fma(left.rows[row_slot(i)].at[k], right.rows[col_slot(i)].at[k], sums[i]);
       }
     }
   }

@@ -10,13 +10,6 @@
 namespace brickwork::cuda::sm90 {
 namespace {
 
-/// `run` elements make one swizzled row, and the next run of rows lies `run_stride_bytes` further.
-uint64_t descriptor_bits(int run, int run_stride_bytes) {
-  const uint64_t swizzle = lowest_bit(2 * kUnit / run);  // 1, 2, 3 for rows of 128, 64, 32 bytes
-  const uint64_t eight_rows_bytes = uint64_t{8} * run * kElementBytes;
-  return swizzle << 62 | eight_rows_bytes >> 4 << 32 | static_cast<uint64_t>(run_stride_bytes) >> 4 << 16;
-}
-
 /// `piece` is the number of rows that are neighbours in memory.
 Input make_input(const char* op, const Operand& operand, int piece, int depth) {
   const int64_t rows = operand.sparse ? operand.block_size() : operand.rows;

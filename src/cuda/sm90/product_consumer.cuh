@@ -4,6 +4,7 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
+#include "cuda/common/square.cuh"
 #include "cuda/sm90/product_tiles.cuh"
 #include "cuda/sm90/ring.cuh"
 #include "cuda/sm90/wgmma.cuh"
@@ -50,7 +51,7 @@ class Consumer {
       const uint32_t stage = cute::cast_smem_ptr_to_uint(ring_.stage()) >> 4;
       const uint64_t wide = moved(p_.wide.descriptor, stage);
       const uint64_t narrow = moved(p_.narrow.descriptor, stage + (p_.narrow_offset >> 4));
-      fence_sums();
+      pin(sums_);
       if constexpr (Config::kStrips) {
         multiply_strip<kWide, kNarrow>(static_cast<uint32_t>(mask >> (group_ * kPatchCells)), wide,
                                        moved(narrow, group_ * kPatchCells * kBlockSteps));
@@ -60,14 +61,9 @@ class Consumer {
       }
       // The other warpgroup keeps the tensor cores busy meanwhile, and the stage is freed at once.
       cute::warpgroup_wait<0>();
-      fence_sums();
+      pin(sums_);
       ring_.release();
     }
-  }
-
-  __device__ __forceinline__ void fence_sums() {
-#pragma unroll
-    for (float& sum : sums_) cute::warpgroup_fence_operand(sum);
   }
 
   /// What one slice adds to the descriptor of a side whose swizzled rows hold `run` elements.
@@ -195,9 +191,7 @@ class Consumer {
     for (int square = 0; square < Config::kPatchNarrow / kSlice; ++square) {
       const uint32_t narrow = square * kSlice + (lane_id() & 16) / 2;
       uint32_t q[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        q[i] = bits_as<uint32_t>(round_pair<T>(sums[8 * square + 2 * i], sums[8 * square + 2 * i + 1]));
+      round_square<T>(sums + square * kSquareSums, q);
       if (out.wide_contiguous) {
         cute::SM90_U16x8_STSM_T::copy(q[0], q[1], q[2], q[3], address(narrow + line, wide));
       } else {

@@ -4,15 +4,11 @@
 #include <cuda.h>
 
 #include "cuda/common/tile_order.h"
+#include "cuda/sm90/hardware.h"
 #include "cuda/sm90/product.h"
 
 namespace brickwork::cuda::sm90 {
 
-constexpr int kElementBytes = 2;
-/// The rows of one wgmma, and the most elements that one swizzled row of shared memory holds.
-constexpr int kUnit = 64;
-/// The depth of one wgmma.
-constexpr int kSlice = 16;
 constexpr int kMaxNarrow = 128;
 constexpr int kPanelWide = 256;
 constexpr int kStripWide = 128;
@@ -24,11 +20,6 @@ constexpr int kWarpgroups = 2;
 constexpr int kMaxProducers = 4;
 constexpr int kMaxStages = 16;
 constexpr int kMaxBoxes = 32;
-/// The period of the widest swizzle.
-constexpr int kStageAlignment = 1024;
-
-/// Shared memory for each of `blocks` thread blocks on a multiprocessor, which keeps 1 KB for each.
-constexpr int shared_budget(int blocks) { return (228 / blocks - 1) * 1024; }
 constexpr int kBarrierBytes = 512;
 
 /// How one side, whose columns are the inner axis, reaches shared memory.

@@ -12,7 +12,6 @@
 
 namespace brickwork::cuda::sm90 {
 
-constexpr int kWarpgroupThreads = 128;
 constexpr int kConsumerWarps = kWarpgroups * kWarpgroupThreads / kWarpSize;
 
 struct RingBarriers {

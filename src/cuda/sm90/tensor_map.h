@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "core/operand.h"
+#include "core/attention_problem.h"
 
 namespace brickwork::cuda::sm90 {
 
@@ -26,6 +26,10 @@ struct Box {
 /// `cols` are the extents of one matrix or block.
 CUtensorMap make_tensor_map(const char* op, const Operand& operand, int64_t rows, int64_t cols,
                             const Box& box);
+
+/// A map with coordinates (column, token, head, batch), for boxes of 64 columns. An axis of `shape`, which is
+/// [batch, heads, tokens, width], has size 1 in the map if its stride is 0.
+CUtensorMap make_tensor_map(const char* op, const HeadTensor& tensor, const Dims& shape, int box_tokens);
 
 /// The operand with a dense batch map that gives the last coordinate of its tensor map.
 Operand with_batch_coordinate(Operand operand);

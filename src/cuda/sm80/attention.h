@@ -1,0 +1,67 @@
+// Attention for every GPU from Ampere on, every dtype, every head dimension and every feature.
+#pragma once
+
+#include "core/queue.h"
+#include "cuda/common/attention_tiles.h"
+#include "cuda/sm80/precision.h"
+
+namespace brickwork::cuda::sm80 {
+
+constexpr int kAttentionWarps = 4;
+constexpr int kOwnTokens = kAttentionWarps * kCellTokens;
+
+/// The sizes that registers allow.
+constexpr int step_cells(Pass pass, int element_bytes) {
+  return pass == Pass::kForward && element_bytes == 2 ? 4 : 2;
+}
+constexpr int summed_columns(int element_bytes) { return element_bytes == 8 ? 64 : 128; }
+
+/// What the query gradient's pass leaves for the keys'.
+template <class Wide>
+struct alignas(16) RowTerms {
+  Wide shift;
+  /// +inf for an empty row.
+  Wide log_sum;
+  Wide delta;
+};
+
+/// Where things lie in shared memory. Offsets count bytes, and pitches elements.
+struct AttentionMemory {
+  /// Rows fit whole, so own tokens are loaded once and the next step is loaded ahead. Otherwise the scores
+  /// are summed over slices of `depth` columns, each loaded when it is needed.
+  bool resident;
+  int depth;
+  int own_pitch;
+  int other_pitch;
+  int own_bytes;
+  int other_offset;
+  int other_bytes;
+  int row_terms_offset;
+  int factors_offset;
+  int bytes;
+};
+
+struct AttentionParams {
+  AttentionProblem problem;
+  AttentionMemory memory;
+  /// Of the batches and heads from `first_batch` and `first_head` on.
+  TileGrid grid;
+  int32_t first_batch = 0;
+  int32_t first_head = 0;
+  /// A tile is computed once for each run of `summed_columns` in its results.
+  int32_t column_runs = 1;
+  /// RowTerms [batch * heads, queries rounded up to whole cells].
+  void* row_terms = nullptr;
+  /// If not null, the kernel does nothing while this is 0.
+  const uint32_t* condition = nullptr;
+};
+
+template <Precision kPrecision>
+void launch_attention(const Queue& queue, Pass pass, const AttentionParams& params);
+
+/// `condition` is as in AttentionParams.
+void attention(const Queue& queue, const AttentionProblem& problem, const uint32_t* condition = nullptr);
+void attention_backward(const Queue& queue, const AttentionProblem& problem,
+                        const uint32_t* condition = nullptr);
+
+}  // namespace brickwork::cuda::sm80

@@ -1,0 +1,197 @@
+// The shared memory of the Hopper attention kernels, and the two rings through which a team's warps talk.
+//
+// The planner writes one message per step, several steps ahead. The loader reads it and fills a stage: two
+// slots of kUnit tokens, one for each streamed tensor. Before a tile's first step come stages with its own
+// queries. Own keys are read throughout their tile, so they have slots outside the ring.
+//
+// A consumer's time per step is mostly latency, so it waits once, for the stage, which vouches for the
+// message too, and releases both with one instruction.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include "cuda/common/early_launch.cuh"
+#include "cuda/common/square.cuh"
+#include "cuda/sm90/attention_params.h"
+
+namespace brickwork::cuda::sm90 {
+
+constexpr int kGroupWarps = kWarpgroupThreads / kWarpSize;
+constexpr int kMessages = 8;
+/// A slot is one or two panels of kUnit columns, whose rows are swizzled.
+constexpr int kRowBytes = kUnit * kElementBytes;
+constexpr int kPanelBytes = kUnit * kRowBytes;
+/// Exponents to base 2 up to this size are exact enough for half types.
+constexpr float kLargestExponent = 4096;
+
+template <class Element, int kDimValue, Pass kPassValue>
+struct AttentionConfig {
+  using T = Element;
+  static constexpr int kDim = kDimValue;
+  static constexpr Pass kPass = kPassValue;
+  static constexpr bool kByKeys = kPass == Pass::kKeyGradients;
+  static constexpr int kOwnTensors = own_tensors(kPass);
+  static constexpr int kPanels = kDim / kUnit;
+  static constexpr int kSlotBytes = kPanels * kPanelBytes;
+  static constexpr int kSlotPairs = 12 / kPanels;
+  static constexpr int kStages = kSlotPairs - (kByKeys ? kConsumers : 0);
+
+  /// For the own queries of a team.
+  __device__ static int own_stages(int teams) { return teams == 1 ? kOwnTensors : (kOwnTensors + 1) / 2; }
+};
+
+struct alignas(16) Message {
+  enum Flag : uint32_t {
+    kFirst = 1,
+    kLast = 2,
+    kStop = 4,
+    kHasCuts = 8,
+    /// The next message has one of kFirst, kStop and kHasCuts.
+    kNextIsSpecial = 16,
+    /// The cells follow each other, so one box holds them all.
+    kOneBox = 32,
+    /// A cell reaches past the batch's length, but not past the tensor.
+    kHasPadding = 64,
+  };
+
+  uint32_t flags;
+  /// Byte s holds the bits of streamed cell s, as in StreamedCell.
+  uint32_t present;
+  uint32_t cut;
+  int32_t streamed_head;
+  int32_t tokens[kStepCells];
+  Tile tile;
+  int32_t own_end;
+  int32_t streamed_end;
+};
+
+/// The rest of a message, for one consumer.
+struct alignas(16) Attachment {
+  /// [own cell, streamed cell, query], for the cells that are cut.
+  uint16_t kept_keys[kGroupWarps * kStepCells][kCellTokens];
+  /// Of the streamed queries; or, at a tile's first step, of its own, without the part that `out` gives.
+  CellTerms terms[kStepCells];
+};
+
+struct BarrierPair {
+  uint64_t full;
+  uint64_t empty;
+};
+
+template <class Config>
+struct AttentionMemory {
+  /// The stages, and then each consumer's own keys and values.
+  alignas(kStageAlignment) char slots[Config::kSlotPairs][2][Config::kSlotBytes];
+  /// Where a warp's results turn from the accumulator's layout into rows.
+  char transit[kConsumers * kGroupWarps][kCellTokens * kRowBytes];
+  Attachment attachments[kConsumers][kMessages];
+  Message messages[kConsumers][kMessages];
+  BarrierPair message_barriers[kConsumers][kMessages];
+  BarrierPair slot_barriers[Config::kSlotPairs];
+  /// Where a loader waits for a stage that it must mend before it hands it on.
+  BarrierPair mending_barriers[kConsumers];
+};
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+/// Never a branch.
+__device__ __forceinline__ void arrive_if(bool condition, uint64_t& barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1]; }" ::"r"(
+                   int{condition}),
+               "r"(cute::cast_smem_ptr_to_uint(&barrier))
+               : "memory");
+}
+
+/// For a whole warp.
+__device__ __forceinline__ void arrive(uint64_t& barrier) {
+  __syncwarp();
+  arrive_if(lane_id() == 0, barrier);
+}
+
+/// One of the 16-byte vectors of a panel's row.
+__device__ __forceinline__ cute::uint128_t& vector_at(char* row_start, int row, int vector) {
+  return *reinterpret_cast<cute::uint128_t*>(row_start + (vector ^ (row % 8)) * kVectorBytes);
+}
+
+/// One warp's place in its team's rings. All its lanes call each method together.
+template <class Config>
+class Channels {
+ public:
+  using Memory = AttentionMemory<Config>;
+
+  /// For the whole thread block.
+  __device__ static void initialise(Memory& memory, int teams) {
+    const int team_warps = kConsumers / teams * kGroupWarps;
+    const auto start = [](BarrierPair* pairs, int count, int readers) {
+      if (threadIdx.x >= count) return;
+      Barrier::init(&pairs[threadIdx.x].full, 1);
+      Barrier::init(&pairs[threadIdx.x].empty, readers);
+    };
+    start(memory.message_barriers[0], kConsumers * kMessages, team_warps + 1);
+    start(memory.slot_barriers, Config::kSlotPairs, threadIdx.x < Config::kStages ? team_warps : kGroupWarps);
+    start(memory.mending_barriers, kConsumers, 1);
+    cutlass::arch::fence_barrier_init();
+    __syncthreads();
+  }
+
+  __device__ Channels(Memory& memory, int teams, int team)
+      : memory_(memory),
+        team_(team),
+        first_stage_(team * (Config::kStages / kConsumers)),
+        last_stage_(teams == 1 ? Config::kStages - 1 : first_stage_ + Config::kStages / kConsumers - 1),
+        stage_(first_stage_) {}
+
+  __device__ Memory& memory() const { return memory_; }
+
+  __device__ Message& message() const { return memory_.messages[team_][messages_ % kMessages]; }
+  __device__ Attachment& attachment(int consumer) const {
+    return memory_.attachments[consumer][messages_ % kMessages];
+  }
+  __device__ BarrierPair& message_barriers() const {
+    return memory_.message_barriers[team_][messages_ % kMessages];
+  }
+  __device__ uint32_t message_phase() const { return messages_ / kMessages & 1U; }
+  __device__ void next_message() { ++messages_; }
+
+  __device__ char* slot(int side) const { return memory_.slots[stage_][side]; }
+  __device__ BarrierPair& stage_barriers() const { return memory_.slot_barriers[stage_]; }
+  __device__ uint32_t stage_phase() const { return phase_; }
+  __device__ void wait_for_stage() const { Barrier::wait(&stage_barriers().full, phase_); }
+
+  __device__ void next_stage() {
+    phase_ ^= uint32_t{stage_ == last_stage_};
+    stage_ = stage_ == last_stage_ ? first_stage_ : stage_ + 1;
+  }
+
+  /// For a consumer: releases the stage and the message.
+  __device__ __forceinline__ void finish_step() {
+    __syncwarp();
+    arrive_if(lane_id() < 2, (lane_id() == 0 ? stage_barriers() : message_barriers()).empty);
+    next_stage();
+    next_message();
+  }
+
+  __device__ char* own_slot(int consumer, int side) const {
+    return memory_.slots[Config::kStages + consumer][side];
+  }
+  __device__ BarrierPair& own_barriers(int consumer) const {
+    return memory_.slot_barriers[Config::kStages + consumer];
+  }
+
+ private:
+  Memory& memory_;
+  int team_;
+  int first_stage_;
+  int last_stage_;
+  int stage_;
+  uint32_t phase_ = 0;
+  uint32_t messages_ = 0;
+};
+
+/// The kernel starts while the one that prepares its counters and its order of tiles still runs.
+__device__ __forceinline__ void request_repair(const AttentionParams& params) {
+  wait_for_previous_kernel();
+  *params.needs_repair = 1;
+}
+
+}  // namespace brickwork::cuda::sm90

@@ -1,0 +1,60 @@
+// The persistent Hopper attention kernel: two consumer warpgroups, and a third that holds each team's planner
+// and loader.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "cuda/sm90/attention_backward.cuh"
+#include "cuda/sm90/attention_forward.cuh"
+#include "cuda/sm90/attention_loader.cuh"
+#include "cuda/sm90/attention_planner.cuh"
+
+namespace brickwork::cuda::sm90 {
+
+constexpr int kAttentionThreads = (kConsumers + 1) * kWarpgroupThreads;
+
+template <class Config>
+__global__ void __launch_bounds__(kAttentionThreads, 1)
+    attention_kernel(const __grid_constant__ AttentionParams params) {
+  constexpr int kConsumerRegisters =
+      Config::kDim > kUnit ? (Config::kPass == Pass::kForward ? 224 : 232) : 208;
+  constexpr int kHelperRegisters = 504 - kConsumers * kConsumerRegisters;
+  extern __shared__ __align__(kStageAlignment) char shared[];
+  auto& memory = *reinterpret_cast<AttentionMemory<Config>*>(shared);
+  Channels<Config>::initialise(memory, params.schedule.teams);
+  // The keys' pass needs what the queries' pass leaves; the others only follow the ordering of their tiles.
+  if constexpr (Config::kByKeys) wait_for_previous_kernel();
+  allow_next_kernel();
+  const int warp = uniform(static_cast<int>(threadIdx.x / kWarpSize));
+  if (warp < kConsumers * kGroupWarps) {
+    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    AttentionConsumer<Config> consumer(params, memory, warp);
+    if constexpr (Config::kPass == Pass::kForward) attend(consumer);
+    if constexpr (Config::kPass == Pass::kQueryGradient) differentiate_queries(consumer);
+    if constexpr (Config::kPass == Pass::kKeyGradients) differentiate_keys(consumer);
+  } else {
+    cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
+    const int team = warp % kGroupWarps / 2;
+    if (team >= params.schedule.teams) return;
+    if (warp % 2 == 0) {
+      Planner<Config>(params, memory, team).run();
+    } else {
+      Loader<Config>(params, memory, team).run();
+    }
+  }
+}
+
+template <DType kDType, int kDim>
+void launch_attention(const Queue& queue, Pass pass, const AttentionParams& params) {
+  with_pass(pass, [&]<Pass kPass>() {
+    using Config =
+        AttentionConfig<std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>, kDim, kPass>;
+    constexpr int kBytes = sizeof(AttentionMemory<Config>);
+    static_assert(kBytes <= shared_budget(1));
+    allow_shared_memory<attention_kernel<Config>>(queue, kBytes);
+    launch_early<attention_kernel<Config>>(queue, params.schedule.thread_blocks, kAttentionThreads, kBytes,
+                                           params);
+  });
+}
+
+}  // namespace brickwork::cuda::sm90
