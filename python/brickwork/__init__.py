@@ -6,6 +6,9 @@ import torch as _torch
 from brickwork import _C, nn, patterns
 from brickwork._block_tensor import BlockTensor
 from brickwork._info import info
+from brickwork._io.files import load, save
+from brickwork._io.importing import from_scipy, from_torch
+from brickwork._io.matrix_market import read_matrix_market
 from brickwork._layout import Layout
 from brickwork._ops.attention import attention
 from brickwork._ops.convert import relayout, to_sparse
@@ -26,17 +29,22 @@ __all__ = [
     "Relative",
     "amax",
     "attention",
+    "from_scipy",
+    "from_torch",
     "gather",
     "info",
+    "load",
     "matmul",
     "merge",
     "nn",
     "outer_add",
     "patterns",
     "prune",
+    "read_matrix_market",
     "relayout",
     "repeat",
     "repeat_interleave",
+    "save",
     "scatter",
     "softmax",
     "split",
@@ -46,5 +54,5 @@ __all__ = [
 __version__: str = _C.version()
 
 _torch.serialization.add_safe_globals(
-    [BlockTensor, Layout, Pattern, Relative, nn.SparseAttention, nn.SparseLinear]
+    [BlockTensor, Layout, Pattern, Relative, nn.DroplessMoE, nn.SparseAttention, nn.SparseLinear]
 )

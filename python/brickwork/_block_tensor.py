@@ -24,6 +24,7 @@ from brickwork._checks import (
     wrong_type,
 )
 from brickwork._elementwise import Scalar
+from brickwork._io import exporting
 from brickwork._layout import Layout
 from brickwork._primitives.arithmetic import combine
 from brickwork._primitives.copy import copy
@@ -91,7 +92,10 @@ class BlockTensor:
 
     @staticmethod
     def _wrap(stored: Tensor, layout: Layout, transposed: bool = False) -> BlockTensor:
-        """The constructor without its checks."""
+        """The constructor without its checks of shape and device."""
+        # A module's layout may come from an altered pickle, and the kernels trust any object's index.
+        if not isinstance(layout, Layout):
+            raise wrong_type("BlockTensor", "layout", layout, "a Layout")
         result = object.__new__(BlockTensor)
         result._assign(stored, layout, transposed)
         return result
@@ -143,6 +147,28 @@ class BlockTensor:
         if not isinstance(fill_value, (int, float, numbers.Number)):
             raise wrong_type("to_dense", "fill_value", fill_value, "a number")
         return copy(*self._operand(), None, fill_value)
+
+    def to_torch_bsr(self) -> Tensor:
+        """A BSR tensor of the stored blocks, which shares `values` if they are contiguous and whole.
+
+        PyTorch has no edge blocks, so the blocks are cut smaller along an axis that they do not divide.
+        """
+        return exporting.to_bsr(self.values, self.layout)
+
+    def to_torch_csr(self) -> Tensor:
+        """A new CSR tensor of the elements that are not zero."""
+        return exporting.to_csr(self.values, self.layout)
+
+    def to_torch_coo(self) -> Tensor:
+        """A new, coalesced COO tensor of the elements that are not zero."""
+        return exporting.to_coo(self.values, self.layout)
+
+    def to_scipy(self) -> Any:
+        """A SciPy `csr_array` of the elements that are not zero; for a batch, a `coo_array`.
+
+        Floats of fewer than 32 bits, which SciPy lacks, become float32.
+        """
+        return exporting.to_scipy(self.values, self.layout)
 
     def to(self, *args: Any, **kwargs: Any) -> BlockTensor:
         """Converts the values as `Tensor.to` does. The layout follows them to any device but meta."""
@@ -263,7 +289,7 @@ class BlockTensor:
         return {"version": FORMAT_VERSION, "values": stored, "layout": layout, "transposed": transposed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format("BlockTensor", state)
+        check_format("BlockTensor", state, "values", "layout", "transposed")
         stored, layout, _ = BlockTensor(state["values"], state["layout"])._parts
         self._assign(stored, layout, bool(state["transposed"]))
 

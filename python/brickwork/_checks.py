@@ -8,7 +8,7 @@ from typing import Any
 Shape = tuple[int, ...]
 
 FORMAT_VERSION = 1
-"""Of the pickled state of every class in the package."""
+"""Of saved files and pickled states. A release that raises it must go on reading every earlier one."""
 
 
 def wrong_type(op: str, name: str, value: object, expected: str) -> TypeError:
@@ -105,9 +105,13 @@ def padded_to(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + tuple(shape)
 
 
-def check_format(op: str, state: Mapping[str, Any]) -> None:
+def check_format(op: str, state: Mapping[str, Any], *keys: str) -> None:
+    check_type(op, "the saved state", state, Mapping)
     if state.get("version") != FORMAT_VERSION:
         raise ValueError(
             f"{op}: the saved state has format version {state.get('version')}, expected {FORMAT_VERSION}; "
             "a newer brickwork may read it"
         )
+    for key in keys:
+        if key not in state:
+            raise ValueError(f"{op}: the saved state has {tuple(state)}, expected also {key!r}")

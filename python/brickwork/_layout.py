@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import brickwork
-from brickwork import _C
+from brickwork import _C, _block_mask, _picture
 from brickwork._checks import (
     FORMAT_VERSION,
     Shape,
@@ -25,9 +25,12 @@ from brickwork._checks import (
     padded_to,
 )
 from brickwork._index import DeviceLike, build_index, index_device
-from brickwork._picture import draw
+from brickwork._limits import check_saved_grid
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from torch.nn.attention.flex_attention import BlockMask
+
     from brickwork._block_tensor import BlockTensor
 
 LayoutParts = tuple[Tensor, Tensor, Shape, int, Shape, bool]
@@ -277,6 +280,27 @@ class Layout:
             return self._view(tuple(batch) + self._shape[-2:], source, self._swapped)
         return Layout._from_parts(build_index(_C.layout_expand, self, tuple(batch)))
 
+    def to_block_mask(self, block_size: int = 128) -> BlockMask:
+        """The pairs in the stored blocks, for FlexAttention. The batch is `()` or `(B or 1, Hq or 1)`."""
+        return _block_mask.write(self._shape, self._block_size, self.grid, None, block_size)
+
+    def plot(self, ax: Axes | None = None, *, index: int | Sequence[int] | None = None) -> Axes:
+        """Draws the matrix at `index` of the batch, by default the first, on `ax` or in a new figure."""
+        return _picture.plot("Layout.plot", self._scene("Layout.plot", index), ax)
+
+    def _repr_png_(self) -> bytes | None:
+        return _picture.png(self._scene("Layout", None)) if _picture.can_show(self._shape) else None
+
+    def _scene(self, op: str, index: int | Sequence[int] | None) -> _picture.Scene:
+        place = _picture.matrix_index(op, index, self._shape)
+        grid, size = self._grid_at(place), self._block_size
+        return _picture.Scene(
+            grid, grid, size, self._shape, size, _picture.title(grid, size, place), ("row", "column")
+        )
+
+    def _grid_at(self, index: Shape) -> Tensor:
+        return self._source.grid.expand(self._grid_shape)[index]
+
     def __or__(self, other: Layout) -> Layout:
         """The blocks in either layout. Batches broadcast."""
         if not isinstance(other, Layout):
@@ -324,7 +348,7 @@ class Layout:
         """The summary, and a picture of the first matrix."""
         if 0 in self._shape:
             return repr(self)
-        return f"{self!r}\n{draw(self._source.grid[(0,) * len(self._source_batch)])}"
+        return f"{self!r}\n{_picture.draw(self._grid_at((0,) * len(self._source_batch)))}"
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -336,15 +360,26 @@ class Layout:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format("Layout", state)
-        shape = as_shape("Layout", "the saved shape", state["shape"])
-        counted = state["nnz"] is not None
-        layout = Layout(state["grid"], state["block_size"], shape[-2:], wait=counted)._expand(shape[:-2])
-        if counted:
-            check_same(
-                "Layout", "block count", "the saved grid", layout.nnz, "the saved layout", state["nnz"]
-            )
+        check_format("Layout", state, "grid", "block_size", "shape", "nnz")
+        layout = Layout._restore(state["grid"], state["block_size"], state["shape"], state["nnz"])
         self.__dict__.update(layout.__dict__)
+
+    @staticmethod
+    def _restore(grid: Tensor, block_size: int, shape: Sequence[int], nnz: int | None) -> Layout:
+        """From saved parts, which may have been altered. `grid` is that of the unexpanded batch."""
+        op = "Layout"
+        shape = as_shape(op, "the saved shape", shape)
+        check_saved_grid(op, grid)
+        layout = Layout(grid, block_size, shape[-2:], wait=nnz is not None)
+        source, batch = layout._source_batch, shape[:-2]
+        if batch != source and not (_expands_in_place(source, source, batch) and math.prod(shape) < 2**63):
+            raise ValueError(
+                f"{op}: the saved shape is {shape}, expected one that repeats the batch {source}"
+            )
+        layout = layout._expand(batch)
+        if nnz is not None:
+            check_same(op, "block count", "the saved grid", layout.nnz, "the saved layout", nnz)
+        return layout
 
 
 def _matrix_shape(op: str, shape: Sequence[int] | None, grid: Tensor) -> Shape | None:

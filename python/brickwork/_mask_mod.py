@@ -8,8 +8,19 @@ from torch import Tensor
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-_PAIRS_PER_CALL = 2**22
+PAIRS_PER_CALL = 2**22
 """Bounds the function's temporaries, most of which take eight bytes a pair."""
+
+
+def check_kept(op: str, name: str, kept: object) -> Tensor:
+    """`kept` is what the mask function `name` returned for one pair."""
+    if not isinstance(kept, Tensor):
+        raise TypeError(f"{op}: {name} returned a {type(kept).__name__}, expected a Tensor")
+    if kept.dtype != torch.bool or kept.dim() != 0:
+        raise ValueError(
+            f"{op}: {name} returned {kept.dtype} of shape {tuple(kept.shape)} for one pair, expected one bool"
+        )
+    return kept
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,7 @@ class StripMaker:
     @torch.no_grad()
     def __call__(self, first_matrix: int, matrices: int, first_row: int, rows: int) -> Tensor:
         strip = torch.empty(matrices, rows, self.keys, dtype=torch.bool, device=self.device)
-        step = max(_PAIRS_PER_CALL // (matrices * rows), 1)
+        step = max(PAIRS_PER_CALL // (matrices * rows), 1)
         for first_key in range(0, self.keys, step):
             self._fill(strip[..., first_key : first_key + step], first_matrix, first_row, first_key)
         return strip
@@ -37,16 +48,7 @@ class StripMaker:
         def shifted(matrix: Tensor, _: Tensor, row: Tensor, key: Tensor) -> Tensor:
             matrix = matrix + first_matrix
             kept = self.function(matrix // self.heads, matrix % self.heads, row + first_row, key + first_key)
-            if not isinstance(kept, Tensor):
-                raise TypeError(
-                    f"patterns.from_mask_mod: fn returned a {type(kept).__name__}, expected a Tensor"
-                )
-            if kept.dtype != torch.bool or kept.dim() != 0:
-                raise ValueError(
-                    f"patterns.from_mask_mod: fn returned {kept.dtype} of shape {tuple(kept.shape)} "
-                    "for one pair, expected one bool"
-                )
-            return kept
+            return check_kept("patterns.from_mask_mod", "fn", kept)
 
         matrices, rows, keys = part.shape
         part.copy_(create_mask(shifted, matrices, 1, rows, keys, self.device)[:, 0])

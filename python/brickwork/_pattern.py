@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from brickwork import _C
-from brickwork._checks import FORMAT_VERSION, check_format
+from brickwork import _C, _block_mask, _picture
+from brickwork._checks import FORMAT_VERSION, check_format, check_same, check_type
 from brickwork._index import DeviceLike, build_index
 from brickwork._layout import Layout, LayoutParts
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from torch.nn.attention.flex_attention import BlockMask
+
 PatternParts = tuple[LayoutParts, LayoutParts, Tensor]
+
+_MOST_PAIRS_TO_DRAW = 2**24
+"""Over the whole batch. A larger pattern is drawn block by block."""
 
 
 class Pattern:
@@ -41,6 +50,27 @@ class Pattern:
     def _from_parts(parts: PatternParts) -> Pattern:
         return Pattern._join(Layout._from_parts(parts[0]), Layout._from_parts(parts[1]), parts[2])
 
+    @staticmethod
+    def _restore(op: str, layout: Layout, partial: Layout, bits: Tensor) -> Pattern:
+        """From saved parts, which may have been altered. Checks all that the kernels rely on."""
+        for name, part in (("the layout", layout), ("the layout of the partial blocks", partial)):
+            check_type(op, name, part, Layout)
+            if not part._counted or part._source_batch != part._shape[:-2]:
+                raise ValueError(f"{op}: {name} is expanded or uncounted, expected that of a pattern")
+        check_same(op, "shape", "partial_grid", partial._shape, "grid", layout._shape)
+        check_same(op, "block size", "partial_grid", partial.block_size, "grid", layout.block_size)
+        partial = partial.to(layout.device)
+        if (partial & layout).nnz != partial.nnz:
+            raise ValueError(f"{op}: partial_grid has blocks outside grid, expected a part of it")
+        check_type(op, "partial_bits", bits, Tensor)
+        size = partial.nnz * partial.block_size**2 // 8
+        check_same(op, "dtype", "partial_bits", bits.dtype, "a pattern", torch.uint8)
+        check_same(op, "shape", "partial_bits", tuple(bits.shape), "partial_grid", (size,))
+        # The copy is aligned. Intersecting clears the padding, and drops blocks that keep nothing.
+        given = Pattern._join(layout, partial, bits.to(layout.device, copy=True).contiguous())
+        clean = given & given
+        return Pattern._join(layout, partial, clean._bits) if clean._partial.nnz == partial.nnz else clean
+
     @property
     def layout(self) -> Layout:
         """The blocks that keep any pair. It also tells the pattern's shape, block size and device."""
@@ -58,6 +88,28 @@ class Pattern:
         if layout is self._layout:
             return self
         return Pattern._join(layout, self._partial.to(device), build_index(self._bits.to, layout.device))
+
+    def to_block_mask(self, block_size: int = 128) -> BlockMask:
+        """The same pairs, for FlexAttention. The batch is `()` or `(B or 1, Hq or 1)`."""
+        layout, masked = self._layout, (self._partial.grid, self._bits)
+        return _block_mask.write(layout._shape, layout.block_size, layout.grid, masked, block_size)
+
+    def plot(self, ax: Axes | None = None, *, index: int | Sequence[int] | None = None) -> Axes:
+        """Draws the matrix at `index` of the batch, by default the first, on `ax` or in a new figure."""
+        return _picture.plot("Pattern.plot", self._scene("Pattern.plot", index), ax)
+
+    def _repr_png_(self) -> bytes | None:
+        return _picture.png(self._scene("Pattern", None)) if _picture.can_show(self._layout._shape) else None
+
+    def _scene(self, op: str, index: int | Sequence[int] | None) -> _picture.Scene:
+        shape, size = self._layout._shape, self._layout.block_size
+        place = _picture.matrix_index(op, index, shape)
+        kept = self._layout._grid_at(place)
+        title, labels = _picture.title(kept, size, place), ("query", "key")
+        if math.prod(shape) <= _MOST_PAIRS_TO_DRAW:
+            mask = self.to_mask()[place]
+            return _picture.Scene(mask, mask, 1, shape, size, title, labels)
+        return _picture.Scene(kept, kept & ~self._partial._grid_at(place), size, shape, size, title, labels)
 
     def __or__(self, other: Pattern) -> Pattern:
         """The pairs that either pattern keeps. Batches broadcast."""
@@ -83,6 +135,7 @@ class Pattern:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format("Pattern", state)
-        self._layout, self._partial = state["layout"], state["partial"]
-        self._bits = build_index(state["bits"].clone)
+        check_format("Pattern", state, "layout", "partial", "bits")
+        self.__dict__.update(
+            Pattern._restore("Pattern", state["layout"], state["partial"], state["bits"]).__dict__
+        )

@@ -1,13 +1,29 @@
 """Builders of attention patterns. Query i is a row and key j a column; `&` and `|` combine patterns."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
-from brickwork import _C, _checks, _index, _mask_mod
+from brickwork import _C, _block_mask, _checks, _index, _mask_mod
+from brickwork._layout import Layout
 from brickwork._pattern import Pattern, PatternParts
 
-__all__ = ["causal", "documents", "from_mask", "from_mask_mod", "global_tokens", "strided", "window"]
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
+__all__ = [
+    "causal",
+    "documents",
+    "from_block_mask",
+    "from_mask",
+    "from_mask_mod",
+    "global_tokens",
+    "strided",
+    "window",
+]
 
 
 def causal(n: int, block_size: int, *, device: _index.DeviceLike | None = None) -> Pattern:
@@ -69,6 +85,19 @@ def from_mask_mod(
     place = _index.index_device(op, device)
     strips = _mask_mod.StripMaker(fn, heads=_checks.padded_to(sizes, 4)[1], keys=sizes[-1], device=place)
     return Pattern._from_parts(_index.build_index(_C.pattern_from_strips, strips, sizes, block_size, place))
+
+
+def from_block_mask(mask: BlockMask, block_size: int | None = None) -> Pattern:
+    """Keeps the pairs that compiled FlexAttention does, with the batch shape `(B, H)` of `mask`.
+
+    Those are all of its full blocks, and what its `mask_mod` keeps of the other listed ones, which alone are
+    evaluated. `block_size` is by default the shorter side of its blocks.
+    """
+    op = "patterns.from_block_mask"
+    shape, size, listed, masked, bits = _block_mask.read(op, mask, block_size)
+    pattern = Pattern._restore(op, Layout(listed, size, shape), Layout(masked, size, shape), bits)
+    # Uniting drops the bit masks of blocks that turned out whole.
+    return pattern | pattern
 
 
 def _build(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from brickwork._checks import check_same, check_type
-from brickwork._index import build_index
 from brickwork._layout import Layout
+from brickwork._limits import check_saved_grid
 from brickwork._pattern import Pattern
 
 LAYOUT_KEYS = ("grid", "sizes")
@@ -33,14 +33,11 @@ def from_state(op: str, state: Mapping[str, Tensor]) -> Pattern | Layout:
     grid = state["grid"]
     check_same(op, "shape", "sizes", tuple(state["sizes"].shape), "(queries, keys, block size)", (3,))
     *shape, block_size = state["sizes"].tolist()
+    check_saved_grid(op, grid)
     layout = Layout(grid, block_size, shape)
     if "partial_grid" not in state:
         return layout
 
+    check_same(op, "shape", "partial_grid", tuple(state["partial_grid"].shape), "grid", tuple(grid.shape))
     partial = Layout(state["partial_grid"].to(grid.device), block_size, shape)
-    if partial.shape != layout.shape or (partial & layout).nnz != partial.nnz:
-        raise ValueError(f"{op}: partial_grid has blocks outside grid, expected a part of it")
-    bits, size = state["partial_bits"], partial.nnz * block_size**2 // 8
-    check_same(op, "dtype", "partial_bits", bits.dtype, "a pattern", torch.uint8)
-    check_same(op, "shape", "partial_bits", tuple(bits.shape), "partial_grid", (size,))
-    return Pattern._join(layout, partial, build_index(lambda: bits.to(grid.device, copy=True)))
+    return Pattern._restore(op, layout, partial, state["partial_bits"])

@@ -1,0 +1,1 @@
+"""Files, and the sparse formats of other libraries."""
