@@ -99,7 +99,7 @@ def _as_grid(op: str, name: str, counts: Tensor, columns: Tensor, shape: Shape) 
     cols = columns[used]
     check_indices(op, f"entries of {name}_indices", cols, shape[3])
     grid = torch.zeros(shape, dtype=torch.bool, device=columns.device)
-    grid[batch, head, row, cols] = True
+    grid[batch, head, row, cols.long()] = True
     return grid
 
 

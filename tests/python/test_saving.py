@@ -161,6 +161,7 @@ def test_bad_arguments_are_named_and_write_nothing(path):
         (path, {"step": 3}, TypeError, r"items\['step'\] is of type int"),
         (path, {"x": torch.empty(1, device="meta")}, ValueError, "on meta, expected a plain"),
         (path, {"x": torch.eye(2).to_sparse()}, ValueError, "sparse_coo"),
+        (path, {"x": torch.empty(1, dtype=torch.bits8)}, ValueError, "dtype torch.bits8"),
         (path, {"brickwork.grid.0": torch.ones(1), "p": window()}, ValueError, "the format does not use"),
         (path.parent, {}, ValueError, "expected a regular file"),
         (path / "deeper", {}, FileNotFoundError, "does not exist"),

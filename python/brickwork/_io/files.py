@@ -44,6 +44,8 @@ def save(path: str | os.PathLike[str], items: Mapping[str, Item]) -> None:
     with _replacing(op, target) as draft:
         try:
             save_file(writer.tensors, draft, {"format": "pt", _HEADER_KEY: json.dumps(header)})
+        except KeyError as error:
+            raise ValueError(f"{op}: an item has dtype {error}, expected one that safetensors has") from None
         except SafetensorError as error:
             raise OSError(f"{op}: {target} could not be written: {error}") from None
 
