@@ -77,11 +77,6 @@ struct CellFormat {
     return multiply_add(splat(*a), b, sum);
   }
 
-  /// One step of `b`, straight from the next runs of an operand.
-  template <class Runs>
-  BW_HOST_DEVICE static Simd<Word> load_step(Runs& runs) {
-    return load(runs.take());
-  }
   BW_HOST_DEVICE static void store_sums(T* to, Simd<Real> sums) { store(to, sums); }
 
   /// The source has a stride of 1 along the inner axis; the cell lies line by line.
@@ -115,19 +110,15 @@ struct CellFormat<BFloat16> {
     return sum;
   }
 
-  BW_HOST_DEVICE static Words pair_up(const BFloat16* even, const BFloat16* odd) {
+  /// One step from its two runs, of which the second comes first along the inner axis if `swapped`.
+  BW_HOST_DEVICE static Words pair_up(const BFloat16* one, const BFloat16* other, bool swapped = false) {
     const Words lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     // The elements of the second source are numbered from 32.
-    const auto order = bits_as<__m512i>(lanes | (lanes + 32) << 16);
-    return bits_as<Words>(_mm512_permutex2var_epi16(_mm512_castsi256_si512(load_bytes<__m256i>(even)), order,
-                                                    _mm512_castsi256_si512(load_bytes<__m256i>(odd))));
+    const auto order = bits_as<__m512i>((lanes | lanes << 16) + (swapped ? 32U : 32U << 16));
+    return bits_as<Words>(_mm512_permutex2var_epi16(_mm512_castsi256_si512(load_bytes<__m256i>(one)), order,
+                                                    _mm512_castsi256_si512(load_bytes<__m256i>(other))));
   }
 
-  template <class Runs>
-  BW_HOST_DEVICE static Words load_step(Runs& runs) {
-    const BFloat16* even = runs.take();
-    return pair_up(even, runs.take());
-  }
   /// The instruction flushes subnormal sums, which the dot product never yields.
   BW_HOST_DEVICE static void store_sums(BFloat16* to, Floats sums) {
     store_bytes(to, _mm512_cvtneps_pbh(sums));

@@ -72,7 +72,7 @@ class CellSums {
       for (const Word*& run : runs) run = reinterpret_cast<const Word*>(a.take());
 #pragma GCC unroll 16
       for (int step = 0; step < Format::kSteps; ++step) {
-        if (first == 0) right[step] = Format::load_step(b);
+        if (first == 0) right[step] = load_step(b);
 #pragma GCC unroll 16
         for (int row = 0; row < kRows; ++row) {
           const int done = first * Format::kSteps + step * kRows + row;
@@ -82,6 +82,7 @@ class CellSums {
         }
       }
     }
+    swapped_ = !swapped_;
   }
 
   BW_HOST_DEVICE void save() const {
@@ -95,8 +96,23 @@ class CellSums {
   }
 
  private:
+  /// The two loads of a dense pair trade places with each product. Inside a large block each would move at a
+  /// constant stride, and the processor would prefetch along it into the set of L1 that is full already.
+  template <class B>
+  BW_HOST_DEVICE Simd<Word> load_step(B& b) const {
+    const T* const run = b.take();
+    if constexpr (Format::kSteps == kCellSide) {
+      return load(run);
+    } else {
+      const bool swapped = std::is_same_v<B, DenseRuns<const T>> && swapped_;
+      const int64_t shift = swapped ? b.stride : 0;
+      return Format::pair_up(run + shift, b.take() - shift, swapped);
+    }
+  }
+
   Floats rows_[kCellSide];
   float* memory_;
+  bool swapped_ = false;
 };
 
 #else
