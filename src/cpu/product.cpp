@@ -10,19 +10,22 @@ double stored_elements(const Operand& x) {
   return density_of(x) * static_cast<double>(x.rows) * static_cast<double>(x.cols);
 }
 
-/// Whether `a`, a dense factor, should stay on the left. A sparse output uses each of its cells so few times
-/// that it had better pass through L1, one line at a time, while the panel holds the smaller factor.
-bool streams_dense_factor(const ProductProblem& problem) {
-  return problem.out.sparse && problem.a.col_stride == 1 &&
-         stored_elements(problem.a) > stored_elements(problem.b);
+/// Whether `a`, a dense factor, should stay on the left and pass by row by row, while the panel holds the
+/// smaller factor. A sparse output uses its cells too rarely for a panel. With AVX-512 it also pays if that
+/// spares transposing both it and the output.
+bool streams_dense_factor(CpuTier tier, const ProductProblem& problem) {
+  if (problem.a.col_stride != 1) return false;
+  const double excess = stored_elements(problem.a) / stored_elements(problem.b);
+  if (problem.out.sparse) return excess > 1;
+  return tier >= CpuTier::kAvx512 && problem.out.col_stride == 1 && excess > 4;
 }
 
 /// As a rule, a lone sparse factor goes on the left, where all columns of a panel share its list of blocks.
 /// Between factors of one kind the output decides, as it is cheaper to store along its rows.
-bool is_better_transposed(const ProductProblem& problem) {
+bool is_better_transposed(CpuTier tier, const ProductProblem& problem) {
   if (problem.a.sparse == problem.b.sparse) return problem.out.col_stride != 1;
-  if (problem.b.sparse) return !streams_dense_factor(problem);
-  return streams_dense_factor(problem.transposed());
+  if (problem.b.sparse) return !streams_dense_factor(tier, problem);
+  return streams_dense_factor(tier, problem.transposed());
 }
 
 int packed_bytes(CpuTier tier, DType dtype) {
@@ -90,7 +93,7 @@ void product(const Queue& queue, CpuTier tier, const ProductProblem& problem) {
   } else if (may_skip_packing && fits_in_place(transposed)) {
     run_in_place(queue, in_place, transposed);
   } else {
-    run_packed(queue, tier, is_better_transposed(problem) ? transposed : problem);
+    run_packed(queue, tier, is_better_transposed(tier, problem) ? transposed : problem);
   }
 }
 

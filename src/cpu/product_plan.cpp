@@ -5,19 +5,23 @@
 namespace brickwork::cpu {
 namespace {
 
-// Cell products per call of the microkernel: enough to hide its start, and few enough to stay in L1.
-constexpr double kChainLength = 16;
+// The cells of `a` in one call of the microkernel: enough to hide its start, and few enough to stay in L1.
+constexpr double kChainBytes = 16 << 10;
 // What a panel of `b` should fill of the caches, and the most that it may grow to for a sparse output.
 constexpr double kPanelBytes = 1 << 20;
 constexpr double kMaxPanelBytes = 4 << 20;
+// A sparse panel is read in the order of memory, and may spill out of L2.
+constexpr double kSparsePanelBytes = 2 << 20;
 // Products that each packed cell should take part in, to pay for its packing.
 constexpr double kUsesOfA = 16;
+// With output blocks of one cell, neighbouring rows share little of the panel, so a narrow one is worth more.
+constexpr double kUsesOfAInSmallBlocks = 6;
 // What the sums of one task should fill, when they must outlive a slab.
 constexpr double kSumsBytes = 4 << 20;
 constexpr double kCellProductsPerThread = 256;
 // Without packing, a task costs next to nothing, and a panel of `b` need only stay in L3.
 constexpr int kInPlaceTasksPerThread = 8;
-constexpr double kInPlacePanelBytes = 8 << 20;
+constexpr double kInPlacePanelBytes = 16 << 20;
 
 int64_t cells_along(const Operand& out, int64_t elements) {
   return ceil_div(out.sparse ? round_up(elements, out.block_size()) : elements, kCellSide);
@@ -127,13 +131,14 @@ ProductPlan plan_product(const ProductProblem& problem, int packed_bytes) {
   ProductPlan plan = outline(problem);
   plan.cell_bytes = cell_bytes;
   plan.sum_bytes = sum_bytes;
-  plan.slab_depth = part_size(plan.inner, kChainLength / (a_density * b_density));
+  plan.slab_depth = part_size(plan.inner, kChainBytes / cell_bytes / (a_density * b_density));
   plan.single_pass = plan.slab_depth == plan.inner && problem.terms == 1;
 
   const double line_bytes = static_cast<double>(plan.slab_depth) * cell_bytes;
   const double column_bytes = b_density * line_bytes;
-  const double cached_cols = kPanelBytes / column_bytes;
-  const double wanted_cols = problem.out.sparse ? greater(cached_cols, kUsesOfA / out_density) : cached_cols;
+  const double cached_cols = (problem.b.sparse ? kSparsePanelBytes : kPanelBytes) / column_bytes;
+  const double uses_of_a = problem.out.block_size() == kCellSide ? kUsesOfAInSmallBlocks : kUsesOfA;
+  const double wanted_cols = problem.out.sparse ? greater(cached_cols, uses_of_a / out_density) : cached_cols;
   plan.panel_cols = part_size(plan.cols, lesser(wanted_cols, kMaxPanelBytes / column_bytes));
   plan.panels = ceil_div(plan.cols, plan.panel_cols);
 

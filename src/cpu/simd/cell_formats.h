@@ -25,13 +25,23 @@ struct SumsReader {
   BW_HOST_DEVICE const Real* at(int64_t run, int element) const { return data + run * kCellSide + element; }
 };
 
+/// `store` for packed words and for sums.
+template <class To>
+BW_HOST_DEVICE void store_in_cell(To* to, Simd<RealOf<To>> value) {
+  store(to, value);
+}
+#ifdef __AVX512BF16__
+/// The instruction flushes subnormal sums, which the dot product never yields.
+BW_HOST_DEVICE void store_in_cell(BFloat16* to, Floats sums) { store_bytes(to, _mm512_cvtneps_pbh(sums)); }
+#endif
+
 /// to[i * stride + j] = from.at(i, j), converted.
 template <class Reader, class To>
 BW_HOST_DEVICE void convert_cell(Reader from, To* to, int64_t stride) {
 #pragma GCC unroll 4
   for (int i = 0; i < kCellSide; ++i, to += stride) {
 #pragma GCC unroll 8
-    for (int j = 0; j < kCellSide; j += kLanesOf<RealOf<To>>) store(to + j, load(from.at(i, j)));
+    for (int j = 0; j < kCellSide; j += kLanesOf<RealOf<To>>) store_in_cell(to + j, load(from.at(i, j)));
   }
 }
 
@@ -50,7 +60,7 @@ BW_HOST_DEVICE void transpose_cell(Reader from, To* to, int64_t stride) {
       for (int lane = 0; lane < kLanes; ++lane) square[lane] = load(from.at(i + lane, j));
       transpose(square);
 #pragma GCC unroll 16
-      for (int lane = 0; lane < kLanes; ++lane) store(to + (j + lane) * stride + i, square[lane]);
+      for (int lane = 0; lane < kLanes; ++lane) store_in_cell(to + (j + lane) * stride + i, square[lane]);
     }
   }
 }
@@ -76,8 +86,6 @@ struct CellFormat {
 #endif
     return multiply_add(splat(*a), b, sum);
   }
-
-  BW_HOST_DEVICE static void store_sums(T* to, Simd<Real> sums) { store(to, sums); }
 
   /// The source has a stride of 1 along the inner axis; the cell lies line by line.
   BW_HOST_DEVICE static void pack_lines(StridedReader<T> from, Word* cell) {
@@ -117,11 +125,6 @@ struct CellFormat<BFloat16> {
     const auto order = bits_as<__m512i>((lanes | lanes << 16) + (swapped ? 32U : 32U << 16));
     return bits_as<Words>(_mm512_permutex2var_epi16(_mm512_castsi256_si512(load_bytes<__m256i>(one)), order,
                                                     _mm512_castsi256_si512(load_bytes<__m256i>(other))));
-  }
-
-  /// The instruction flushes subnormal sums, which the dot product never yields.
-  BW_HOST_DEVICE static void store_sums(BFloat16* to, Floats sums) {
-    store_bytes(to, _mm512_cvtneps_pbh(sums));
   }
 
   BW_HOST_DEVICE static void pack_lines(StridedReader<BFloat16> from, Word* cell) {

@@ -92,7 +92,7 @@ class CellSums {
 
   BW_HOST_DEVICE void round_into(DenseRuns<T> out) const {
 #pragma GCC unroll 16
-    for (const Floats& row : rows_) Format::store_sums(out.take(), row);
+    for (const Floats& row : rows_) store_in_cell(out.take(), row);
   }
 
  private:
