@@ -2,10 +2,10 @@
 // cannot foresee, so the number of misses in flight sets the pace.
 #pragma once
 
-#include <array>
 #include <cstring>
 
 #include "core/operand.h"
+#include "cpu/lagging_queue.h"
 #include "cpu/rectangles.h"
 
 #ifdef __SSE2__
@@ -16,6 +16,8 @@ namespace brickwork::cpu {
 
 class BlockPicker {
  public:
+  using Job = BlockMove;
+  static constexpr int kMaxLag = 3;
   static constexpr int kMaxSide = 128;
   static constexpr int kMaxWidth = 512;
 
@@ -31,24 +33,26 @@ class BlockPicker {
         streams_(out.index.nnz() * rows_ * width_ >= kStreamingBytes &&
                  (reinterpret_cast<std::uintptr_t>(out.data) | out.block_stride * bytes) % kPiece == 0) {}
 
-  /// The copy lags a few blocks behind, and prefetches the newest.
-  void add(const std::byte* from, std::byte* to) {
-    blocks_[added_++ % blocks_.size()] = {from, to};
-    if (added_ - done_ == blocks_.size()) copy_oldest();
+  void operator()(const BlockMove& block, const BlockMove& later) const {
+    const auto copy = [&]<int kWidth>() {
+      streams_ ? copy_block<kWidth, true>(block, later.from) : copy_block<kWidth, false>(block, later.from);
+    };
+    if (width_ == 16) copy.template operator()<16>();
+    if (width_ == 32) copy.template operator()<32>();
+    if (width_ == 64) copy.template operator()<64>();
+    if (width_ == 128) copy.template operator()<128>();
+    if (width_ == 256) copy.template operator()<256>();
+    if (width_ == kMaxWidth) copy.template operator()<kMaxWidth>();
   }
 
-  void finish() {
-    while (done_ < added_) copy_oldest();
+  /// Must follow the last copy.
+  void fence() const {
 #ifdef __SSE2__
     if (streams_) _mm_sfence();
 #endif
   }
 
  private:
-  struct Block {
-    const std::byte* from;
-    std::byte* to;
-  };
   static constexpr int kPiece = 16;
   /// An output this large bypasses the caches, so that its lines are not fetched only to be overwritten.
   static constexpr int64_t kStreamingBytes = 8 << 20;
@@ -66,7 +70,7 @@ class BlockPicker {
   }
 
   template <int kWidth, bool kStreams>
-  void copy_block(const Block block, const std::byte* later) const {
+  void copy_block(const BlockMove block, const std::byte* later) const {
     const int64_t rows = rows_;
     const int64_t stride = from_stride_;
     for (int64_t row = 0; row < rows; ++row) {
@@ -78,27 +82,10 @@ class BlockPicker {
     }
   }
 
-  void copy_oldest() {
-    const Block block = blocks_[done_++ % blocks_.size()];
-    const std::byte* later = blocks_[(added_ - 1) % blocks_.size()].from;
-    const auto copy = [&]<int kWidth>() {
-      streams_ ? copy_block<kWidth, true>(block, later) : copy_block<kWidth, false>(block, later);
-    };
-    if (width_ == 16) copy.template operator()<16>();
-    if (width_ == 32) copy.template operator()<32>();
-    if (width_ == 64) copy.template operator()<64>();
-    if (width_ == 128) copy.template operator()<128>();
-    if (width_ == 256) copy.template operator()<256>();
-    if (width_ == kMaxWidth) copy.template operator()<kMaxWidth>();
-  }
-
   int64_t rows_;
   int64_t width_;
   int64_t from_stride_;
   bool streams_;
-  std::array<Block, 4> blocks_{};
-  std::size_t added_ = 0;
-  std::size_t done_ = 0;
 };
 
 }  // namespace brickwork::cpu

@@ -6,6 +6,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/block_picker.h"
+#include "cpu/lagging_queue.h"
 #include "cpu/rectangles.h"
 #include "cpu/small_transposer.h"
 #include "cpu/stored_blocks.h"
@@ -20,43 +21,19 @@ constexpr int64_t kMaxTileSide = BlockPicker::kMaxSide;
 constexpr int64_t kBandCols = 4096;
 constexpr int64_t kTaskElements = 64 << 10;
 
-/// Holds back a few copies, so that each can prefetch for a later one. Their runs are too short for the
-/// processor to see them coming.
 template <int kBytes>
-class CopyPipeline {
- public:
-  explicit CopyPipeline(int64_t side)
-      : depth_(clamped<int64_t>(kAheadBytes / (side * side * kBytes), 1, kMaxDepth)) {}
-
-  void add(const Corner& from, const Corner& to, int64_t rows, int64_t cols) {
-    tiles_[added_++ % tiles_.size()] = {from, to, rows, cols};
-    if (added_ - done_ > depth_) copy_oldest();
-  }
-
-  void finish() {
-    while (done_ < added_) copy_oldest();
-  }
-
- private:
-  struct Tile {
+struct TileCopier {
+  struct Job {
     Corner from;
     Corner to;
     int64_t rows;
     int64_t cols;
   };
-  static constexpr int kMaxDepth = 7;
-  static constexpr int kAheadBytes = 2048;
+  static constexpr int kMaxLag = 7;
 
-  void copy_oldest() {
-    const Tile& tile = tiles_[done_++ % tiles_.size()];
-    copy_rectangle<kBytes>(tile.from, tile.to, tile.rows, tile.cols,
-                           tiles_[(added_ - 1) % tiles_.size()].from.data);
+  void operator()(const Job& tile, const Job& later) const {
+    copy_rectangle<kBytes>(tile.from, tile.to, tile.rows, tile.cols, later.from.data);
   }
-
-  std::array<Tile, kMaxDepth + 1> tiles_;
-  int64_t depth_;
-  int64_t added_ = 0;
-  int64_t done_ = 0;
 };
 
 template <int kBytes>
@@ -90,6 +67,13 @@ class Copier {
 
  private:
   using Element = std::array<std::byte, kBytes>;
+  using Pipeline = LaggingQueue<TileCopier<kBytes>>;
+
+  Pipeline make_pipeline() const {
+    constexpr int64_t kAheadBytes = 2048;
+    return Pipeline({},
+                    clamped<int64_t>(kAheadBytes / (side_ * side_ * kBytes), 1, TileCopier<kBytes>::kMaxLag));
+  }
 
   static int threads(int64_t elements) {
     return threads_for(static_cast<double>(elements) * kBytes, kBytesPerThread);
@@ -106,7 +90,7 @@ class Copier {
 
   /// Writes at most `side_` rows from (row, col) on, all inside the output.
   void write_tiles(const Matrix& x, int64_t row, int64_t col, const Corner& to, int64_t rows, int64_t cols,
-                   CopyPipeline<kBytes>& pipeline) const {
+                   Pipeline& pipeline) const {
     for (int64_t at = 0; at < cols; at += side_) {
       const Corner from = source(x, row, col + at);
       const int64_t width = lesser(side_, cols - at);
@@ -114,7 +98,7 @@ class Copier {
       const int64_t x_cols = lesser(width, x_.cols - col - at);
       if (from.data == nullptr || x_rows < rows || x_cols < width)
         fill_rectangle<kBytes>(fill_, to.at(0, at), rows, width);
-      if (from.data != nullptr) pipeline.add(from, to.at(0, at), x_rows, x_cols);
+      if (from.data != nullptr) pipeline.add({from, to.at(0, at), x_rows, x_cols});
     }
   }
 
@@ -156,11 +140,12 @@ class Copier {
   void write_block_bands(int64_t first, int64_t last) const {
     const int64_t size = out_.block_size();
     const int band_shift = out_.block_shift - lowest_bit(side_);
-    CopyPipeline<kBytes> pipeline(side_);
+    Pipeline pipeline = make_pipeline();
     const bool picks = BlockPicker::serves(x_, out_, kBytes);
-    BlockPicker picker(x_, out_, kBytes);
+    const BlockPicker picker(x_, out_, kBytes);
+    LaggingQueue<BlockPicker> picked(picker);
     const bool transposes = SmallTransposer<kBytes>::serves(x_, out_);
-    SmallTransposer<kBytes> transposer;
+    LaggingQueue<SmallTransposer<kBytes>> transposed;
     StoredBlocks blocks(out_);
     for (int64_t band = first; band < last; ++band) {
       const StoredBlock block = blocks.at(band >> band_shift);
@@ -170,7 +155,7 @@ class Copier {
           corner(out_, static_cast<Element*>(out_.data) + out_.offset_in_block(block.position, row, col));
       if ((picks || transposes) && row + size <= x_.rows && col + size <= x_.cols) {
         if (const std::byte* from = source(x_.matrix(block.batch), row, col).data) {
-          picks ? picker.add(from, to.data) : transposer.add(from, to.data);
+          picks ? picked.add({from, to.data}) : transposed.add({from, to.data});
           continue;
         }
       }
@@ -179,8 +164,9 @@ class Copier {
       if (rows < side_ || cols < size) fill_rectangle<kBytes>(Move{}, to, side_, size);
       if (rows > 0) write_tiles(x_.matrix(block.batch), row, col, to, rows, cols, pipeline);
     }
-    picker.finish();
-    transposer.finish();
+    picked.finish();
+    picker.fence();
+    transposed.finish();
     pipeline.finish();
   }
 
@@ -192,7 +178,7 @@ class Copier {
       write_rows(x_.matrix(batch), row, col, to, rows, cols);
       return;
     }
-    CopyPipeline<kBytes> pipeline(side_);
+    Pipeline pipeline = make_pipeline();
     write_tiles(x_.matrix(batch), row, col, to, rows, cols, pipeline);
     pipeline.finish();
   }

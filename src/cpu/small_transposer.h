@@ -2,9 +2,8 @@
 // cost as much as the data.
 #pragma once
 
-#include <array>
-
 #include "core/operand.h"
+#include "cpu/lagging_queue.h"
 #include "cpu/rectangles.h"
 
 namespace brickwork::cpu {
@@ -12,34 +11,16 @@ namespace brickwork::cpu {
 template <int kBytes>
 class SmallTransposer {
  public:
+  using Job = BlockMove;
+  static constexpr int kMaxLag = 7;
+
   static bool serves(const Operand& x, const Operand& out) {
     return kBytes < kMoveBytes && x.sparse && x.block_size() == kSide && x.row_stride == 1 &&
            x.col_stride == kSide && out.block_size() == kSide && out.col_stride == 1 &&
            out.row_stride == kSide;
   }
 
-  /// The work lags a few blocks behind, and prefetches the newest.
-  void add(const std::byte* from, std::byte* to) {
-    blocks_[added_++ % blocks_.size()] = {from, to};
-    if (added_ - done_ == blocks_.size()) transpose_oldest();
-  }
-
-  void finish() {
-    while (done_ < added_) transpose_oldest();
-  }
-
- private:
-  struct Block {
-    const std::byte* from;
-    std::byte* to;
-  };
-  static constexpr int kSide = 16;
-  static constexpr int kRowBytes = kSide * kBytes;
-  static constexpr int kSquare = kMoveBytes / kBytes;
-
-  void transpose_oldest() {
-    const Block block = blocks_[done_++ % blocks_.size()];
-    const Block later = blocks_[(added_ - 1) % blocks_.size()];
+  void operator()(const BlockMove block, const BlockMove later) const {
     if constexpr (kBytes < kMoveBytes) {
       for (int row = 0; row < kSide; row += kSquare) {
         prefetch_run(later.from + row * kRowBytes, kSquare * kRowBytes);
@@ -52,9 +33,10 @@ class SmallTransposer {
     }
   }
 
-  std::array<Block, 8> blocks_{};
-  std::size_t added_ = 0;
-  std::size_t done_ = 0;
+ private:
+  static constexpr int kSide = 16;
+  static constexpr int kRowBytes = kSide * kBytes;
+  static constexpr int kSquare = kMoveBytes / kBytes;
 };
 
 }  // namespace brickwork::cpu
