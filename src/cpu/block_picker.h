@@ -17,7 +17,7 @@ namespace brickwork::cpu {
 class BlockPicker {
  public:
   using Job = BlockMove;
-  static constexpr int kMaxLag = 3;
+  static constexpr int kMaxLag = 7;
   static constexpr int kMaxSide = 128;
   static constexpr int kMaxWidth = 512;
 
@@ -32,6 +32,9 @@ class BlockPicker {
         from_stride_(x.row_stride * bytes),
         streams_(out.index.nnz() * rows_ * width_ >= kStreamingBytes &&
                  (reinterpret_cast<std::uintptr_t>(out.data) | out.block_stride * bytes) % kPiece == 0) {}
+
+  /// About a hundred rows: fewer do not cover the wait for memory, and more push each other out of L2.
+  int64_t lag() const { return greater<int64_t>(int64_t{kMaxLag} * 16 / rows_, 1); }
 
   void operator()(const BlockMove& block, const BlockMove& later) const {
     const auto copy = [&]<int kWidth>() {

@@ -143,7 +143,7 @@ class Copier {
     Pipeline pipeline = make_pipeline();
     const bool picks = BlockPicker::serves(x_, out_, kBytes);
     const BlockPicker picker(x_, out_, kBytes);
-    LaggingQueue<BlockPicker> picked(picker);
+    LaggingQueue<BlockPicker> picked(picker, picker.lag());
     const bool transposes = SmallTransposer<kBytes>::serves(x_, out_);
     LaggingQueue<SmallTransposer<kBytes>> transposed;
     StoredBlocks blocks(out_);
