@@ -3,7 +3,8 @@
 # PyTorch comes first, so that the extension shares its OpenMP runtime and thread count.
 import torch as _torch
 
-from brickwork import _C, nn, patterns
+from brickwork import _C, distributed, huggingface, nn, patterns
+from brickwork import _traced_layouts as _traced_layouts
 from brickwork._block_tensor import BlockTensor
 from brickwork._info import info
 from brickwork._io.files import load, save
@@ -29,9 +30,11 @@ __all__ = [
     "Relative",
     "amax",
     "attention",
+    "distributed",
     "from_scipy",
     "from_torch",
     "gather",
+    "huggingface",
     "info",
     "load",
     "matmul",

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import SymInt
+
 Shape = tuple[int, ...]
 
 FORMAT_VERSION = 1
@@ -24,7 +26,8 @@ def as_integer(op: str, name: str, value: Any) -> int:
     # In PyTorch 2.10, Dynamo cannot trace hasattr on a symbolic integer.
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise wrong_type(op, name, value, "an integer")
-    integer = operator.index(value)
+    # Converting a symbolic integer would specialise compiled code on it.
+    integer: Any = value if type(value) in (int, SymInt) else operator.index(value)
     if not -(2**63) <= integer < 2**63:
         raise ValueError(f"{op}: {name} is {integer}, expected an integer of 64 bits")
     return integer

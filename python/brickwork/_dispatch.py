@@ -5,7 +5,13 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _AutoDispatchBelowAutograd,
+    _is_fwd_grad_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -16,8 +22,10 @@ from brickwork._schema import Schema
 
 _Arguments = ParamSpec("_Arguments")
 _Output = TypeVar("_Output")
+_Derivative = TypeVar("_Derivative", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("brickwork", "DEF")
+_DERIVATIVES: dict[str, Callable[..., Any]] = {}
 
 
 def needs_autograd(*tensors: Tensor) -> bool:
@@ -48,8 +56,25 @@ def for_backward(layout: Layout | None) -> Layout | None:
     )
 
 
+def differentiates(name: str) -> Callable[[_Derivative], _Derivative]:
+    """Marks the autograd.Function, or a wrapper of one, that stands for the operator `name` in training.
+
+    The package applies its Functions itself. Exported and traced programs hold only the operators.
+    """
+
+    def register(function: _Derivative) -> _Derivative:
+        _DERIVATIVES[name] = getattr(function, "apply", function)
+        return function
+
+    return register
+
+
 def define_kernel(
-    signature: str, run: Callable[_Arguments, _Output], fake: Callable[..., _Output]
+    signature: str,
+    run: Callable[_Arguments, _Output],
+    fake: Callable[..., _Output],
+    *,
+    has_gradient: bool = True,
 ) -> Callable[..., Callable[_Arguments, _Output]]:
     """Registers the operator `brickwork::<name>`.
 
@@ -57,6 +82,7 @@ def define_kernel(
         signature: a torch.library schema, which may also use the types Layout and Pattern.
         run: allocates the output and calls C++.
         fake: only allocates the output.
+        has_gradient: False if the output holds no floats. Otherwise see `differentiates`.
 
     Returns:
         A function from the tensors of a call to what must be called: `run` itself, or the operator behind the
@@ -70,14 +96,14 @@ def define_kernel(
     def fake_flat(*flat: Any) -> _Output:
         arguments = schema.unflatten(flat)
         # One meta tensor sends a call here, and must not leave real ones with an unwritten result.
-        (first_name, first), *others = (
+        named = [
             (name, x)
             for name, argument in zip(schema.names, arguments, strict=True)
             for x in (argument if isinstance(argument, list) else (argument,))
             if isinstance(x, Tensor)
-        )
-        for name, tensor in others:
-            check_same(schema.name, "device", name, tensor.device, first_name, first.device)
+        ]
+        for name, tensor in named[1:]:
+            check_same(schema.name, "device", name, tensor.device, named[0][0], named[0][1].device)
         return fake(*arguments)
 
     _LIBRARY.define(schema.flat_signature, tags=(torch.Tag.pt2_compliant_tag,))
@@ -85,6 +111,21 @@ def define_kernel(
     _LIBRARY.impl(schema.name, run_flat, "CUDA")
     torch.library.register_fake(f"brickwork::{schema.name}", fake_flat, lib=_LIBRARY)
     operator = getattr(torch.ops.brickwork, schema.name).default
+
+    def differentiate_flat(*flat: Any) -> Any:
+        tensors = [
+            x for item in flat for x in (item if type(item) is list else (item,)) if isinstance(x, Tensor)
+        ]
+        # Forward mode is off inside a Function, which therefore does not come back here for ever.
+        if _is_fwd_grad_enabled() and needs_autograd(*tensors):
+            if schema.name not in _DERIVATIVES:
+                raise NotImplementedError(f"{schema.name}: the derivative is not implemented")
+            return _DERIVATIVES[schema.name](*schema.unflatten(flat))
+        # Compiled code passes through here too, and saves a second trip through the dispatcher.
+        if kernel_for(*tensors) is run:
+            return run_flat(*flat)
+        with _AutoDispatchBelowAutograd():
+            return operator(*flat)
 
     def run_operator(*arguments: Any) -> Any:
         return operator(*schema.flatten(arguments))
@@ -99,4 +140,6 @@ def define_kernel(
             return run_operator
         return run if are_plain(tensors) else run_operator
 
+    if has_gradient:
+        _LIBRARY.impl(schema.name, differentiate_flat, "Autograd")
     return kernel_for

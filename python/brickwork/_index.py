@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
 import torch
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 DeviceLike = torch.device | str | int
 
@@ -17,6 +19,11 @@ def build_index(builder: Callable[[*_Arguments], _Result], *arguments: *_Argumen
         return builder(*arguments)
     with torch.inference_mode(False):
         return builder(*arguments)
+
+
+def is_traced() -> bool:
+    """Whether something records operators, and would miss a direct call to C++."""
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def index_device(op: str, device: DeviceLike | None) -> torch.device:

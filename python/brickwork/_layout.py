@@ -24,7 +24,7 @@ from brickwork._checks import (
     check_type,
     padded_to,
 )
-from brickwork._index import DeviceLike, build_index, index_device
+from brickwork._index import DeviceLike, build_index, index_device, is_traced
 from brickwork._limits import check_saved_grid
 
 if TYPE_CHECKING:
@@ -58,7 +58,10 @@ class Layout:
         check_type("Layout", "wait", wait, bool)
         block_size = as_integer("Layout", "block_size", block_size)
         matrix = _matrix_shape("Layout", shape, grid)
-        self._assign(build_index(_C.layout_from_grid, grid, block_size, matrix, wait))
+        if not wait and is_traced():
+            self._assign(brickwork._traced_layouts.uncounted(grid, block_size, matrix))
+        else:
+            self._assign(build_index(_C.layout_from_grid, grid, block_size, matrix, wait))
 
     def _assign(self, parts: LayoutParts) -> None:
         # The binding reads these six by name. They are the fields of the C++ LayoutView.
@@ -127,6 +130,8 @@ class Layout:
         check_type(op, "block_scores", block_scores, Tensor)
         k, block_size = as_integer(op, "k", k), as_integer(op, "block_size", block_size)
         matrix = _matrix_shape(op, shape, block_scores)
+        if is_traced():
+            return Layout._from_parts(brickwork._traced_layouts.topk(block_scores, k, block_size, matrix))
         return Layout._from_parts(
             build_index(_C.layout_topk, block_scores.resolve_neg(), k, block_size, matrix)
         )
@@ -146,6 +151,8 @@ class Layout:
         check_type(op, "group_sizes", group_sizes, Tensor)
         width, block_size = as_integer(op, "width", width), as_integer(op, "block_size", block_size)
         rows = None if capacity is None else as_integer(op, "capacity", capacity)
+        if rows is not None and is_traced():
+            return Layout._from_parts(brickwork._traced_layouts.groups(group_sizes, width, block_size, rows))
         return Layout._from_parts(
             build_index(_C.layout_from_groups, group_sizes.resolve_neg(), width, block_size, rows)
         )
@@ -217,6 +224,8 @@ class Layout:
     @property
     def grid(self) -> Tensor:
         """A new bool tensor `[*batch, block_rows, block_cols]`, True where a block is stored."""
+        if is_traced():
+            return brickwork._traced_layouts.grid_of(self)
         grid = torch.empty(self._grid_shape, dtype=torch.bool, device=self.device)
         _C.write_grid(grid, self)
         return grid
@@ -278,6 +287,8 @@ class Layout:
         # The common case stays in Python, where torch.compile can follow it. C++ checks and builds the rest.
         if _expands_in_place(source, padded_to(self._shape[:-2], len(batch)), batch):
             return self._view(tuple(batch) + self._shape[-2:], source, self._swapped)
+        if is_traced():
+            return Layout._from_parts(brickwork._traced_layouts.expanded(self, tuple(batch)))
         return Layout._from_parts(build_index(_C.layout_expand, self, tuple(batch)))
 
     def to_block_mask(self, block_size: int = 128) -> BlockMask:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from brickwork import _C
+from brickwork import _C, _traced_layouts
 from brickwork._block_tensor import BlockTensor
 from brickwork._checks import Shape, as_axis, as_integer, as_matrix_axis, as_sizes, check_type
-from brickwork._index import build_index
+from brickwork._index import build_index, is_traced
 from brickwork._layout import Layout
 from brickwork._primitives.rearrange import rearrange
 
@@ -55,7 +55,9 @@ def _along_matrix(op: str, s: BlockTensor, parts: int, dim: int, out_layout: Lay
 
 def _rearranged(op: str, s: BlockTensor, counts: Shape, axis: int, out_layout: Layout | None) -> BlockTensor:
     layout = s.layout
-    if out_layout is None:
+    if out_layout is None and is_traced():
+        out_layout = Layout._from_parts(_traced_layouts.rearranged(layout, op, counts, axis))
+    elif out_layout is None:
         out_layout = Layout._from_parts(build_index(_C.layout_rearranged, layout, op, counts, axis))
     else:
         check_type(op, "out_layout", out_layout, Layout)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from brickwork import _C
 from brickwork._checks import Shape
-from brickwork._dispatch import define_kernel, for_backward, needs_autograd
+from brickwork._dispatch import define_kernel, differentiates, for_backward, needs_autograd
 from brickwork._layout import Layout
 from brickwork._primitives.copy import copy
 from brickwork._primitives.operand import new_output
@@ -76,6 +76,7 @@ def _amax_gradient(grad: Tensor, values: Tensor, result: Tensor, layout: Layout,
     return combine("mul", (is_largest.to(grad.dtype), True), (share, False), layout)
 
 
+@differentiates("reduce")
 class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, layout: Layout, reduction: str, axis: int) -> Tensor:
@@ -105,6 +106,7 @@ def _sum_to(values: Tensor, layout: Layout, shape: Shape | None) -> Tensor:
     return copy(values, layout, False, None).sum_to_size(shape)
 
 
+@differentiates("combine")
 class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(

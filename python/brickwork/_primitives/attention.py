@@ -15,7 +15,7 @@ from torch._C import _get_fp32_precision_getter
 from torch.compiler import is_dynamo_compiling
 
 from brickwork import _C
-from brickwork._dispatch import define_kernel, for_backward, needs_autograd
+from brickwork._dispatch import define_kernel, differentiates, for_backward, needs_autograd
 from brickwork._layout import Layout
 from brickwork._pattern import Pattern
 
@@ -200,6 +200,28 @@ class _Attention(torch.autograd.Function):
             grads = run(ctx.of_bias, ctx.of_tables, *tensors, tables, indices, *ctx.options)
         of_tables = grads[len(grads) - count :] if ctx.of_tables else [None] * count
         return None, None, None, *grads[:3], grads[3] if ctx.of_bias else None, *of_tables
+
+
+class _AttentionWithStatistics(_Attention):
+    """Also returns the statistics, as the operator can."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
+        results = _Attention.forward(ctx, *arguments)
+        statistics = ctx.to_save[1]
+        ctx.mark_non_differentiable(statistics)
+        return (*results, statistics) if isinstance(results, tuple) else (results, statistics)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _Attention.backward(ctx, *grads[:-1])
+
+
+@differentiates("attention")
+def _attention_operator(with_lse: bool, with_statistics: bool, *inputs: Any) -> list[Tensor]:
+    q, k, v, bias, tables, indices, *options = inputs
+    results = _AttentionWithStatistics.apply(with_lse, indices, Options(*options), q, k, v, bias, *tables)
+    return list(results if with_statistics else results[:-1])
 
 
 class _FirstDerivatives(torch.autograd.Function):

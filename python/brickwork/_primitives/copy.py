@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from brickwork import _C
-from brickwork._dispatch import define_kernel, for_backward, needs_autograd
+from brickwork._dispatch import define_kernel, differentiates, for_backward, needs_autograd
 from brickwork._layout import Layout
 from brickwork._primitives.operand import new_output, operand_shape
 
@@ -43,6 +43,7 @@ _kernel_for = define_kernel(
 )
 
 
+@differentiates("copy")
 class _Copy(torch.autograd.Function):
     @staticmethod
     def forward(

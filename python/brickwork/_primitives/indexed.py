@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from brickwork import _C
-from brickwork._dispatch import define_kernel, for_backward, needs_autograd
+from brickwork._dispatch import define_kernel, differentiates, for_backward, needs_autograd
 from brickwork._layout import Layout
 from brickwork._primitives.operand import new_output
 
@@ -73,6 +73,7 @@ _scatter_for = define_kernel(
 )
 
 
+@differentiates("gather")
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -89,6 +90,7 @@ class _Gather(torch.autograd.Function):
         return summed, None, None, None, None, None
 
 
+@differentiates("scatter")
 class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(

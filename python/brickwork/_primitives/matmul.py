@@ -9,7 +9,7 @@ from torch._C import _get_fp32_precision_getter
 
 from brickwork import _C
 from brickwork._checks import Shape
-from brickwork._dispatch import define_kernel, for_backward, needs_autograd
+from brickwork._dispatch import define_kernel, differentiates, for_backward, needs_autograd
 from brickwork._layout import Layout
 from brickwork._primitives.operand import Operand, new_output, transpose
 
@@ -80,6 +80,7 @@ def _gradient(left: Operand, right: Operand, storage: _Storage) -> Tensor:
     return matmul(left, right, layout, shape)
 
 
+@differentiates("matmul")
 class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(

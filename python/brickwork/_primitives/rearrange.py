@@ -7,7 +7,7 @@ from torch import Tensor
 
 from brickwork import _C
 from brickwork._checks import Shape
-from brickwork._dispatch import define_kernel, for_backward, needs_autograd
+from brickwork._dispatch import define_kernel, differentiates, for_backward, needs_autograd
 from brickwork._layout import Layout
 from brickwork._primitives.operand import new_output
 
@@ -46,6 +46,7 @@ _kernel_for = define_kernel(
 )
 
 
+@differentiates("rearrange")
 class _Rearrange(torch.autograd.Function):
     @staticmethod
     def forward(

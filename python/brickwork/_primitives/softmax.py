@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from brickwork import _C
-from brickwork._dispatch import define_kernel, for_backward, needs_autograd
+from brickwork._dispatch import define_kernel, differentiates, for_backward, needs_autograd
 from brickwork._layout import Layout
 from brickwork._pattern import Pattern
 
@@ -42,6 +42,7 @@ _backward_for = define_kernel(
 )
 
 
+@differentiates("softmax")
 class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, layout: Layout, scale: float, pattern: Pattern | None) -> Tensor:
@@ -57,6 +58,7 @@ class _Softmax(torch.autograd.Function):
         return run(grad, result, ctx.layout, ctx.scale), None, None, None
 
 
+@differentiates("softmax_backward")
 class _SoftmaxGradient(torch.autograd.Function):
     """Refuses a second derivative. `once_differentiable` would miss the one that runs through `result`."""
 

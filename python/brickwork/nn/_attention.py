@@ -14,8 +14,9 @@ from brickwork._index import DeviceLike
 from brickwork._layout import Layout
 from brickwork._ops.attention import attention
 from brickwork._pattern import Pattern
+from brickwork._pattern_blocks import layout_of
 from brickwork._relative import Relative
-from brickwork.nn._pattern_state import LAYOUT_KEYS, PATTERN_KEYS, from_state, state_of
+from brickwork.nn._pattern_state import LAYOUT_KEYS, PATTERN_KEYS, from_state, state_attribute, state_of
 
 _OP = "SparseAttention"
 
@@ -43,6 +44,8 @@ class SparseAttention(torch.nn.Module):
     __module__ = "brickwork.nn"
 
     pattern: Pattern | Layout | None
+    # Distributed checkpoints look up each key of the state dict as an attribute.
+    grid, sizes, partial_grid, partial_bits = map(state_attribute, PATTERN_KEYS)
 
     def __init__(
         self,
@@ -75,7 +78,7 @@ class SparseAttention(torch.nn.Module):
         if not isinstance(pattern, (Pattern, Layout, type(None))):
             raise wrong_type(_OP, "pattern", pattern, "a Pattern, a Layout or None")
         if device is None and pattern is not None and torch.get_default_device().type != "meta":
-            device = (pattern.layout if isinstance(pattern, Pattern) else pattern).device
+            device = layout_of(pattern).device
 
         def projection(inputs: int, outputs: int) -> torch.nn.Linear:
             return torch.nn.Linear(inputs, outputs, bias, device, dtype)
@@ -104,6 +107,9 @@ class SparseAttention(torch.nn.Module):
         _check_input("x", x, self.embed_dim)
         source = x if context is None else context
         _check_input("x" if context is None else "context", source, self.context_dim)
+        if isinstance(self.pattern, (Pattern, Layout)) and layout_of(self.pattern).device != x.device:
+            # FSDP and offloading move parameters without telling the module.
+            self._place(self.pattern, self._device_of_parameters())
         pairs = self.pattern if pattern is None else pattern
         if pairs is None:
             raise ValueError(f"{_OP}: pattern is None, expected one in the constructor or in the call")

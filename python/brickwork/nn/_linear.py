@@ -8,14 +8,16 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from brickwork._block_tensor import BlockTensor
-from brickwork._checks import check_same, check_type
+from brickwork._checks import as_real, check_same, check_type
 from brickwork._index import DeviceLike
 from brickwork._layout import Layout
 from brickwork._ops.matmul import matmul
 from brickwork._ops.prune import prune
 from brickwork._primitives.copy import copy
+from brickwork.nn._block_move import BlockMove, is_sharded, overwrite, state_by_block, whole
 
 _OP = "SparseLinear"
 
@@ -78,6 +80,11 @@ class SparseLinear(torch.nn.Module):
         """`values` in `layout`, sharing their memory and gradient."""
         return BlockTensor._wrap(self.values, self.layout)
 
+    @property
+    def grid(self) -> Tensor:
+        """That of `layout`. Distributed checkpoints look up each key of the state dict as an attribute."""
+        return self.layout.grid
+
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Initialises as `torch.nn.Linear` does, with the mean number of stored inputs as the fan-in."""
@@ -85,19 +92,78 @@ class SparseLinear(torch.nn.Module):
         bound = 1 / math.sqrt(fan_in) if fan_in > 0 else 0.0
         self.values.uniform_(-bound, bound)
         if self.layout._has_padding:
-            self.values.copy_(copy(self.values, self.layout, False, self.layout))
+            layout = self.layout if self.values.is_meta else self.layout.to(self.values.device)
+            overwrite(self.values, copy(whole(self.values), layout, False, layout))
         if self.bias is not None:
             self.bias.uniform_(-bound, bound)
 
     @torch.no_grad()
-    def prune(self, *, density: float) -> Self:
-        """Drops the weakest blocks in place, until at most the share `density` of the whole grid is left.
+    def relayout(self, layout: Layout, *, optimizer: Optimizer | None = None) -> Self:
+        """Changes to `layout`, of the same shape and block size, in place. New blocks are zero.
 
-        `values` remains the same Parameter but shrinks, so reset any optimiser state that it has.
+        `values` remains the same Parameter. Its gradient moves along, and so does its state in `optimizer`.
         """
-        weight = prune(self.weight, self.layout.block_size, density=density)
-        self._replace_values(weight.values)
-        self._place(weight.layout)
+        return self._relayout(f"{_OP}.relayout", layout, optimizer)
+
+    @torch.no_grad()
+    def prune(self, *, density: float, optimizer: Optimizer | None = None) -> Self:
+        """Drops the weakest blocks as `relayout` does, leaving at most the share `density` of the grid."""
+        return self._relayout(f"{_OP}.prune", self._strongest(density), optimizer)
+
+    @torch.no_grad()
+    def regrow(
+        self,
+        fraction: float,
+        scores: Tensor | None = None,
+        *,
+        optimizer: Optimizer | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Self:
+        """Swaps the weakest stored blocks for as many absent ones, as `relayout` does.
+
+        Args:
+            fraction: the share of the stored blocks to swap, as far as there are absent ones.
+            scores: `[block_rows, block_cols]`. The absent blocks with the highest grow; by default random.
+            optimizer: whose state moves along.
+            generator: for the random choice; by default PyTorch's CPU generator.
+        """
+        op, stored = f"{_OP}.regrow", self.layout.grid
+        if not 0 <= as_real(op, "fraction", fraction) <= 1:
+            raise ValueError(f"{op}: fraction is {fraction}, expected a number from 0 to 1")
+        if scores is None:
+            device = "cpu" if generator is None else generator.device
+            scores = torch.rand(stored.shape, generator=generator, device=device)
+        check_type(op, "scores", scores, Tensor)
+        check_same(op, "shape", "scores", tuple(scores.shape), "the grid", tuple(stored.shape))
+        absent = (~stored).flatten().nonzero()[:, 0]
+        count = min(round(fraction * self.layout.nnz), len(absent))
+        ranking = scores.to(stored.device).flatten()[absent].argsort(descending=True, stable=True)
+        grid = self._strongest((self.layout.nnz - count) / max(stored.numel(), 1)).grid.to(stored.device)
+        grid.view(-1)[absent[ranking[:count]]] = True
+        return self._relayout(op, Layout(grid, self.layout.block_size, self.layout.shape), optimizer)
+
+    def _strongest(self, density: float) -> Layout:
+        weight = BlockTensor._wrap(whole(self.values), self.layout.to(self.values.device))
+        return prune(weight, self.layout.block_size, density=density).layout
+
+    def _relayout(self, op: str, layout: Layout, optimizer: Optimizer | None) -> Self:
+        check_type(op, "layout", layout, Layout)
+        check_same(op, "shape", "layout", tuple(layout.shape), "the weight", tuple(self.layout.shape))
+        check_same(op, "block size", "layout", layout.block_size, "the weight", self.layout.block_size)
+        starts = {} if optimizer is None else state_by_block(op, optimizer, self.values)
+        state = optimizer.state[self.values] if optimizer is not None and starts else {}
+        move, values, grad = BlockMove(self.layout, layout), self.values, self.values.grad
+        if layout.nnz == self.layout.nnz:
+            # DDP and FSDP keep views of this memory.
+            for x in (values,) if grad is None else (values, grad):
+                overwrite(x, move(x))
+            for key, start in starts.items():
+                overwrite(state[key], move(state[key], start))
+        else:
+            self._replace_values(move(values))
+            values.grad = None if grad is None else move(grad)
+            state.update({key: move(state[key], start) for key, start in starts.items()})
+        self._place(layout)
         return self
 
     def forward(self, x: Tensor) -> Tensor:
@@ -105,6 +171,11 @@ class SparseLinear(torch.nn.Module):
         check_type(_OP, "x", x, Tensor)
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"{_OP}: x has shape {tuple(x.shape)}, expected (..., {self.in_features})")
+        # A pickle may have put anything here.
+        check_type(_OP, "layout", self.layout, Layout)
+        if self.layout.device != self.values.device:
+            # FSDP and offloading move parameters without telling the module.
+            self._place(self.layout)
         batch = x.shape[:-1]
         y = matmul(x.reshape(math.prod(batch), self.in_features), self.weight.mT)
         if self.bias is not None:
@@ -124,6 +195,11 @@ class SparseLinear(torch.nn.Module):
 
     def _replace_values(self, values: Tensor) -> None:
         """Keeps the Parameter, which optimisers refer to."""
+        if is_sharded(self.values):
+            raise ValueError(
+                f"{_OP}: got {len(values)} blocks for sharded values, expected the {len(self.values)} "
+                "that they have; change the count before sharding"
+            )
         self.values.grad = None
         # Autograd remembers a leaf's shape while any graph lives, and forgets it only if the dtype changes.
         self.values.data = values.new_empty(

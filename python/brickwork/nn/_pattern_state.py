@@ -1,6 +1,7 @@
 """A pattern or a layout as plain tensors in a state dict."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,18 @@ def state_of(pattern: Pattern | Layout) -> dict[str, Tensor]:
     if isinstance(pattern, Pattern):
         state |= {"partial_grid": pattern._partial.grid, "partial_bits": pattern._bits.clone()}
     return state
+
+
+def state_attribute(key: str) -> property:
+    """Reads that entry of the state of a module's `pattern`."""
+
+    def read(module: Any) -> Tensor:
+        state = {} if module.pattern is None else state_of(module.pattern)
+        if key not in state:
+            raise AttributeError(key)
+        return state[key]
+
+    return property(read)
 
 
 def from_state(op: str, state: Mapping[str, Tensor]) -> Pattern | Layout:
