@@ -11,4 +11,5 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Keeps the static CUDA runtime apart from the one that PyTorch loads.
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 endif()
-install(TARGETS _C LIBRARY DESTINATION brickwork COMPONENT python)
+# Only wheels ask for this component.
+install(TARGETS _C LIBRARY DESTINATION brickwork COMPONENT python EXCLUDE_FROM_ALL)
