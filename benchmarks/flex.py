@@ -33,7 +33,8 @@ def compiled_attention(
     )
     options: Any = None
     if block_size < _SMALLEST_FORWARD_TILE and not is_decoding:
-        options = {"fwd_BLOCK_M": block_size, "fwd_BLOCK_N": block_size}
+        # The autotuner only tries 4 and 8 warps, which such tiles cannot occupy.
+        options = {"fwd_BLOCK_M": block_size, "fwd_BLOCK_N": block_size, "fwd_num_warps": block_size // 16}
     # After a few variants of one function, the compiler would fall back to dense scores.
     torch.compiler.reset()
     compiled: Any = torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs")

@@ -21,6 +21,8 @@ from brickwork._primitives.attention import Options, attention
 from brickwork._primitives.copy import copy
 from brickwork._primitives.exclusions import pattern_without
 
+_PANEL = 64
+"""The block size at which GPU kernels read and write full layouts in place."""
 _MASKS = Dtypes(FLOATS.members | {torch.bool}, "bool, float16, bfloat16, or float32")
 
 
@@ -72,12 +74,13 @@ def attend(
         if layouts["partial"].nnz > 0:
             pattern = pattern_without(blocks, excluded, layouts["mask"], layouts["partial"])
 
-    q, k, v = _dense(q, layouts["q"]), _dense(k, layouts["k"]), _dense(v, layouts["v"])
+    in_panels = block_size == _PANEL and q.is_cuda and read_terms is None and plan.has_full_tensors
+    q, k, v = (_dense(x, layouts[role], in_panels) for x, role in ((q, "q"), (k, "k"), (v, "v")))
     tables, indices, bounds = Terms() if read_terms is None else read_terms(q, k)
     layout, causal = blocks if pattern is None else None, lengths is not None
-    options = Options(layout, pattern, layouts.get("bias"), False, bounds, causal, scale, 0.0)
+    options = Options(layout, pattern, layouts.get("bias"), False, bounds, causal, scale, 0.0, in_panels)
     (out,) = attention(q, k, v, bias, tables, (lengths, None, *indices), options, False)
-    return compressed(_blocks(out, layouts["o"]))
+    return compressed(_blocks(out, layouts["o"], in_panels))
 
 
 def read_integers(tensor: Tensor, name: str) -> Tensor:
@@ -146,12 +149,14 @@ def _lies_like_dense(layout: Layout) -> bool:
     return cols == layout._block_size and layout.nnz * cols == batch * rows
 
 
-def _dense(values: Tensor, layout: Layout) -> Tensor:
+def _dense(values: Tensor, layout: Layout, in_panels: bool) -> Tensor:
     check_values(values, layout)
+    if in_panels:
+        return values.contiguous().view(layout._shape)
     return values.reshape(layout._shape) if _lies_like_dense(layout) else copy(values, layout, False, None)
 
 
-def _blocks(dense: Tensor, layout: Layout) -> Tensor:
-    if _lies_like_dense(layout):
+def _blocks(dense: Tensor, layout: Layout, in_panels: bool) -> Tensor:
+    if in_panels or _lies_like_dense(layout):
         return dense.contiguous().view(layout._values_shape)
     return copy(dense, None, False, layout)

@@ -1,5 +1,6 @@
 """What attention derives from its layouts. All three of its forms share one plan."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -36,6 +37,12 @@ class AttentionPlan(Plan):
     def by_role(self) -> dict[str, Layout]:
         """With one head in each batch. Read only once the block size is known."""
         return {role: _with_head_axis(layout) for role, layout in zip(self.roles, self.layouts, strict=True)}
+
+    @cached_property
+    def has_full_tensors(self) -> bool:
+        """Whether q, k, v and the output store every block, and at least one."""
+        layouts = [self.by_role[role] for role in ("q", "k", "v", "o")]
+        return all(0 < layout.nnz == math.prod(layout._grid_shape) for layout in layouts)
 
 
 def attention_plan(

@@ -23,6 +23,23 @@ struct HeadTensor {
   int64_t batch_stride = 0;
   int64_t head_stride = 0;
   int64_t token_stride = 0;
+  /// On a GPU only: each run of kPanel tokens, though it starts where the strides say, holds squares of that
+  /// size.
+  bool in_panels = false;
+
+  static constexpr int kPanel = 64;
+
+  /// Inside a panel, and from one to the next along a row.
+  BW_HOST_DEVICE int64_t row_pitch() const { return in_panels ? kPanel : token_stride; }
+  BW_HOST_DEVICE int32_t column_offset(int32_t column) const {
+    return in_panels ? column + (column & -kPanel) * (kPanel - 1) : column;
+  }
+
+  template <class T>
+  BW_HOST_DEVICE T* at(int64_t batch, int64_t head, int32_t token, int32_t column) const {
+    return row<T>(batch, head, token & -kPanel) + (token & (kPanel - 1)) * row_pitch() +
+           column_offset(column);
+  }
 
   template <class T>
   BW_HOST_DEVICE T* row(int64_t batch, int64_t head, int64_t token) const {

@@ -1,5 +1,8 @@
+#include "ops/attention.h"
+
 #include <cmath>
 
+#include "core/fail.h"
 #include "ops/attention_checks.h"
 #include "ops/score_terms.h"
 #include "ops/staging.h"
@@ -9,10 +12,16 @@ namespace {
 
 constexpr Staged::Order kByRows = Staged::Order::kByRows;
 
-HeadTensor heads_of(const BlockView& view) {
+HeadTensor heads_of(const BlockView& view, TokenOrder order) {
   const TensorView& values = view.values;
+  const bool in_panels = order == TokenOrder::kPanels;
+  if (in_panels && (!values.device.is_cuda() || values.strides[2] != values.shape[3] ||
+                    (values.shape[2] | values.shape[3]) % HeadTensor::kPanel != 0)) {
+    fail("attention", "a tensor in panels has shape ", values.shape, " and strides ", values.strides, " on ",
+         values.device, ", expected whole contiguous panels on a GPU");
+  }
   const auto stride = [&](int axis) { return values.shape[axis] > 1 ? values.strides[axis] : 0; };
-  return {values.data, stride(0), stride(1), values.strides[2]};
+  return {values.data, stride(0), stride(1), values.strides[2], in_panels};
 }
 
 KeptPairs kept_pairs_of(const AttentionInputs& inputs, const AttentionProblem& problem) {
@@ -52,7 +61,8 @@ struct StagedInputs {
   Staged v;
   AttentionProblem problem;
 
-  StagedInputs(const Call& call, const AttentionInputs& inputs, const AttentionOutputs& outputs)
+  StagedInputs(const Call& call, const AttentionInputs& inputs, const AttentionOutputs& outputs,
+               TokenOrder order)
       : q(call, inputs.q, Staged::Use::kRead, kByRows),
         k(call, inputs.k, Staged::Use::kRead, kByRows),
         v(call, inputs.v, Staged::Use::kRead, kByRows) {
@@ -67,9 +77,9 @@ struct StagedInputs {
                .dim = dim,
                .value_dim = size(inputs.v, 3),
                .scale = inputs.scale.value_or(1 / std::sqrt(greater(dim, 1))),
-               .q = heads_of(q.load()),
-               .k = heads_of(k.load()),
-               .v = heads_of(v.load()),
+               .q = heads_of(q.load(), order),
+               .k = heads_of(k.load(), order),
+               .v = heads_of(v.load(), order),
                .statistics = outputs.statistics ? outputs.statistics->data : nullptr,
                .dropout = dropout_of(inputs)};
     problem.kept = kept_pairs_of(inputs, problem);
@@ -92,16 +102,17 @@ void write_zero_gradients(const Call& call, const AttentionGradients& gradients)
 
 }  // namespace
 
-void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, const Context& context) {
+void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, TokenOrder order,
+               const Context& context) {
   const Call call("attention", inputs.q.device, context);
   check_attention(call.op, inputs, outputs);
   if (!has_queries(inputs)) return;
 
-  StagedInputs staged(call, inputs, outputs);
+  StagedInputs staged(call, inputs, outputs, order);
   AttentionProblem& problem = staged.problem;
   const ScoreTerms terms(call, inputs, problem);
   const Staged out(call, outputs.out, Staged::Use::kWrite, kByRows);
-  problem.out = heads_of(out.view());
+  problem.out = heads_of(out.view(), order);
   problem.lse = outputs.lse ? static_cast<float*>(outputs.lse->data) : nullptr;
   call.dispatch([&](auto& on) { cpu::attention(on, on.cpu_tier(), problem); },
                 [&](auto& on) { cuda::attention(on, on.cuda_tier(), problem); });
@@ -110,7 +121,7 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, c
 
 void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                         const TensorView& grad_out, const std::optional<TensorView>& grad_lse,
-                        const AttentionGradients& gradients, const Context& context) {
+                        const AttentionGradients& gradients, TokenOrder order, const Context& context) {
   const Call call("attention_backward", inputs.q.device, context);
   check_attention(call.op, inputs, outputs);
   check_attention_gradients(call.op, inputs, outputs, grad_out, grad_lse, gradients);
@@ -119,12 +130,12 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
     return;
   }
 
-  StagedInputs staged(call, inputs, outputs);
+  StagedInputs staged(call, inputs, outputs, order);
   AttentionProblem& problem = staged.problem;
   const Staged out(call, outputs.out, Staged::Use::kRead, kByRows);
   const Staged incoming(call, grad_out, Staged::Use::kRead, kByRows);
-  problem.out = heads_of(out.load());
-  problem.grad_out = heads_of(incoming.load());
+  problem.out = heads_of(out.load(), order);
+  problem.grad_out = heads_of(incoming.load(), order);
   std::optional<Tensor> lse_copy;
   if (grad_lse && !grad_lse->is_contiguous()) {
     sum_floats(call, *grad_lse,
@@ -135,15 +146,25 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   const Staged grad_q(call, gradients.q, Staged::Use::kWrite, kByRows);
   const Staged grad_k(call, gradients.k, Staged::Use::kWrite, kByRows);
   const Staged grad_v(call, gradients.v, Staged::Use::kWrite, kByRows);
-  problem.grad_q = heads_of(grad_q.view());
-  problem.grad_k = heads_of(grad_k.view());
-  problem.grad_v = heads_of(grad_v.view());
+  problem.grad_q = heads_of(grad_q.view(), order);
+  problem.grad_k = heads_of(grad_k.view(), order);
+  problem.grad_v = heads_of(grad_v.view(), order);
   ScoreTerms terms(call, inputs, problem);
   terms.start_gradients(gradients);
   call.dispatch([&](auto& on) { cpu::attention_backward(on, on.cpu_tier(), problem); },
                 [&](auto& on) { cuda::attention_backward(on, on.cuda_tier(), problem); });
   for (const Staged* gradient : {&grad_q, &grad_k, &grad_v}) gradient->store();
   terms.finish_gradients(gradients, *outputs.statistics);
+}
+
+void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, const Context& context) {
+  attention(inputs, outputs, TokenOrder::kRows, context);
+}
+
+void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                        const TensorView& grad_out, const std::optional<TensorView>& grad_lse,
+                        const AttentionGradients& gradients, const Context& context) {
+  attention_backward(inputs, outputs, grad_out, grad_lse, gradients, TokenOrder::kRows, context);
 }
 
 }  // namespace brickwork

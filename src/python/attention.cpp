@@ -1,4 +1,6 @@
 // Fused attention, and the packing of a mask of excluded pairs for it.
+#include "ops/attention.h"
+
 #include "ops/exclusions.h"
 #include "python/bindings.h"
 
@@ -21,6 +23,7 @@ enum Input : std::uint8_t {
   kCausal,
   kScale,
   kDropout,
+  kInPanels,
 };
 
 /// The places among the indices: two for the call, and then four for each relative term.
@@ -69,15 +72,20 @@ AttentionInputs read_inputs(const Reader& read, const nb::tuple& given) {
   return inputs;
 }
 
+TokenOrder read_order(const nb::tuple& given) {
+  return nb::cast<bool>(given[static_cast<std::size_t>(kInPanels)]) ? TokenOrder::kPanels : TokenOrder::kRows;
+}
+
 void call_attention(nb::handle out, nb::handle statistics, nb::handle lse, const nb::tuple& given,
                     bool allow_tf32) {
   const Reader read("attention");
   const AttentionInputs inputs = read_inputs(read, given);
   const AttentionOutputs outputs{read.tensor("out", out), optional_tensor(read, "statistics", statistics),
                                  optional_tensor(read, "lse", lse)};
+  const TokenOrder order = read_order(given);
   run_on(inputs.q.device, [&](Context on) {
     on.allow_tf32 = allow_tf32;
-    attention(inputs, outputs, on);
+    attention(inputs, outputs, order, on);
   });
 }
 
@@ -93,10 +101,11 @@ void call_attention_backward(nb::handle grad_q, nb::handle grad_k, nb::handle gr
   AttentionGradients gradients{read.tensor("grad_q", grad_q), read.tensor("grad_k", grad_k),
                                read.tensor("grad_v", grad_v), optional_tensor(read, "grad_bias", grad_bias)};
   for (const nb::handle table : grad_tables) gradients.tables.push_back(read.tensor("grad_tables", table));
+  const TokenOrder order = read_order(given);
   run_on(inputs.q.device, [&](Context on) {
     on.allow_tf32 = allow_tf32;
     on.deterministic = deterministic;
-    attention_backward(inputs, outputs, incoming, incoming_lse, gradients, on);
+    attention_backward(inputs, outputs, incoming, incoming_lse, gradients, order, on);
   });
 }
 

@@ -191,6 +191,44 @@ TEST_P(AttentionShapes, IrregularMemory) {
 }
 
 // Enough tiles that each thread block of a persistent kernel takes many.
+TEST_P(AttentionShapes, HeadsThatShareALayoutFillOneTile) {
+  for (int i = 0; i < (on_gpu() ? 16 : 4); ++i) {
+    AttentionCase test{.dtype = i % 3 == 0 ? kHalf : kBFloat,
+                       .block = 16 << i % 2,
+                       .batches = 2,
+                       .heads = i % 4 < 2 ? 8 : 4};
+    test.key_heads = 2;
+    test.queries = 70;
+    test.keys = 150;
+    test.dim = on_gpu() && i % 8 < 4 ? 128 : 24;
+    test.mask_batch = {2, 2};
+    test.density = 0.4;
+    test.causal = random.chance(0.5);
+    if (random.chance(0.4)) test.pairs = scattered_pairs(test.block);
+    if (random.chance(0.4)) test.lengths = {37, 101};
+    if (random.chance(0.3)) test.dropout = 0.25;
+    test.has_grad_lse = random.chance(0.5);
+    check(test);
+  }
+}
+
+TEST_P(AttentionShapes, FewLongLines) {
+  for (int i = 0; i < (on_gpu() ? 16 : 2); ++i) {
+    AttentionCase test{
+        .dtype = i % 3 == 0 ? kHalf : kBFloat, .block = 16 << i / 2 % 4, .batches = 2, .heads = 2};
+    test.key_heads = 1 + random.below(2);
+    test.queries = i % 2 == 0 ? 77 : 1900;
+    test.keys = i % 2 == 0 ? 1900 : 77;
+    test.dim = on_gpu() && i >= 8 ? 128 : 20;
+    test.value_dim = 40;
+    test.density = 0.8;
+    if (random.chance(0.3)) test.pairs = scattered_pairs(test.block);
+    if (random.chance(0.3)) test.lengths = {50, 1500};
+    test.has_grad_lse = true;
+    check(test);
+  }
+}
+
 TEST_P(AttentionShapes, ManyTiles) {
   const int64_t tokens = on_gpu() ? 2048 : 512;
   const auto banded = [](int blocks) {

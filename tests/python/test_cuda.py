@@ -17,7 +17,7 @@ def make_step(device, dtype):
     def step(inputs):
         leaf = inputs.detach().requires_grad_()
         q, k, v = leaf
-        v = v + bw.attention(q, k, v, pattern)
+        v = v + bw.attention(q[None], k[None], v[None], pattern)[0]
         weights = bw.softmax(bw.matmul(q, k.mT, pattern.layout), scale=0.125, pattern=pattern)
         weights = bw.to_sparse((weights + weights).to_dense(), pattern.layout)
         result = bw.matmul(weights.mT, weights, pattern.layout) @ v @ weight.mT

@@ -33,6 +33,8 @@ class Options(NamedTuple):
     causal: bool
     scale: float | None
     dropout_p: float
+    in_panels: bool = False
+    """Whether q, k, v and the output hold the values of full layouts at block size 64. Only on a GPU."""
 
 
 def attention(
@@ -133,7 +135,7 @@ def _run_backward(
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor[] tables, Tensor?[] indices, Layout? layout, "
     "Pattern? pattern, Layout? bias_layout, bool bias_transposed, SymInt[] bounds, bool causal, "
-    "float? scale, float dropout_p"
+    "float? scale, float dropout_p, bool in_panels"
 )
 _forward_for = define_kernel(
     f"attention(bool with_lse, bool with_statistics, {_INPUTS}) -> Tensor[]", _run_forward, _allocate_forward
@@ -148,12 +150,12 @@ _backward_for = define_kernel(
 
 def _traced_for_backward(options: Options) -> Options:
     """What `for_backward` does for one layout."""
-    layout, pattern, bias_layout, transposed, bounds, causal, scale, dropout_p = options
+    layout, pattern, bias_layout, transposed, bounds, causal, scale, dropout_p, in_panels = options
     if pattern is not None:
         pattern = Pattern._join(for_backward(pattern._layout), for_backward(pattern._partial), pattern._bits)
     bounds = tuple(bound + 0 for bound in bounds)
     layout, bias_layout = for_backward(layout), for_backward(bias_layout)
-    return Options(layout, pattern, bias_layout, transposed, bounds, causal, scale, dropout_p)
+    return Options(layout, pattern, bias_layout, transposed, bounds, causal, scale, dropout_p, in_panels)
 
 
 class _Attention(torch.autograd.Function):
@@ -189,6 +191,8 @@ class _Attention(torch.autograd.Function):
         tables, indices = rest[:count], rest[count:]
         if grad is None:
             grad = out.new_zeros(()).expand(out.shape)
+        if ctx.options.in_panels:
+            grad = grad.contiguous()
         tensors = (grad, grad_lse[0] if grad_lse else None, out, statistics, q, k, v, bias)
         run = _backward_for(*tensors, *rest)
         sources = [x for x in (*tensors, *tables) if x is not None]

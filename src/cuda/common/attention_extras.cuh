@@ -14,7 +14,6 @@ __device__ __forceinline__ void drop_out(A* values, uint32_t survivors) {
   }
 }
 
-/// Dropped pairs, which include all outside the matrix, must already score -inf.
 template <class T, bool kByKeys>
 class CellExtras {
   using A = Accumulator<T>;
@@ -24,12 +23,13 @@ class CellExtras {
   __device__ CellExtras(const AttentionProblem& p, int32_t matrix, int32_t query, int32_t key)
       : p_(p), matrix_(matrix), query_(query), key_(key) {}
 
-  __device__ __forceinline__ void add_terms(A* scores) const {
+  /// To the sums whose bits are set in `kept`, none of which lies outside the matrix.
+  __device__ __forceinline__ void add_terms(A* scores, uint32_t kept) const {
     if (p_.bias.present) {
       if (!kIsHalf<T> || p_.bias.is_wide) {
-        add_bias<A>(scores);
+        add_bias<A>(scores, kept);
       } else if constexpr (kIsHalf<T>) {
-        add_bias<T>(scores);
+        add_bias<T>(scores, kept);
       }
     }
     for (int term = 0; term < p_.relative.count; ++term) {
@@ -37,7 +37,7 @@ class CellExtras {
       find_columns(term, columns);
 #pragma unroll
       for (int i = 0; i < kSquareSums; ++i) {
-        if (columns[i] >= 0 && scores[i] != -INFINITY)
+        if (columns[i] >= 0 && (kept & (1U << i)) != 0)
           scores[i] += relative_row<const A>(p_.relative.scores, i)[columns[i]];
       }
     }
@@ -74,13 +74,13 @@ class CellExtras {
   }
 
   template <class Element>
-  __device__ __forceinline__ void add_bias(A* scores) const {
+  __device__ __forceinline__ void add_bias(A* scores, uint32_t kept) const {
     const Operand& bias = p_.bias.values;
     const Element* corner = bias.locate<const Element>(bias.matrix(matrix_), query_, key_);
     if (corner == nullptr) return;
 #pragma unroll
     for (int i = 0; i < kSquareSums; ++i) {
-      if (scores[i] != -INFINITY) scores[i] += static_cast<A>(corner[offset_of(bias, i)]);
+      if ((kept & (1U << i)) != 0) scores[i] += static_cast<A>(corner[offset_of(bias, i)]);
     }
   }
 

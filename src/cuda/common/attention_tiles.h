@@ -28,28 +28,37 @@ struct Tile {
   /// A key head if the tile owns keys.
   int32_t head;
   int32_t first_token;
+  /// Long tiles may be cut along the streamed side.
+  int32_t part;
 };
 
 /// Numbers the tiles of a pass, head by head.
 struct TileGrid {
-  int32_t heads;
-  int32_t tiles_per_head;
+  /// A tile holds `tile_tokens` tokens of each of `tile_heads` heads.
   int32_t tile_tokens;
+  int32_t tile_heads;
+  int32_t parts;
+  int32_t head_runs;
+  int32_t tiles_per_head;
   int64_t tiles;
 
   TileGrid() = default;
-  TileGrid(const AttentionProblem& p, Pass pass, int tile_tokens)
-      : heads(pass == Pass::kKeyGradients ? p.key_heads : p.heads),
-        tiles_per_head(
-            static_cast<int32_t>(ceil_div(pass == Pass::kKeyGradients ? p.keys : p.queries, tile_tokens))),
-        tile_tokens(tile_tokens),
-        tiles(int64_t{p.batches} * heads * tiles_per_head) {}
+  TileGrid(const AttentionProblem& p, Pass pass, int tile_tokens, int tile_heads = 1, int parts = 1)
+      : tile_tokens(tile_tokens),
+        tile_heads(tile_heads),
+        parts(parts),
+        head_runs((pass == Pass::kKeyGradients ? p.key_heads : p.heads) / tile_heads),
+        tiles_per_head(static_cast<int32_t>(
+            ceil_div(pass == Pass::kKeyGradients ? p.keys : p.queries, tile_tokens) * parts)),
+        tiles(int64_t{p.batches} * head_runs * tiles_per_head) {}
 
   template <class Number>
   BW_HOST_DEVICE Tile at(Number number) const {
     const auto matrix = static_cast<uint32_t>(number / tiles_per_head);
     const auto index = static_cast<int32_t>(number - static_cast<Number>(matrix) * tiles_per_head);
-    return {static_cast<int32_t>(matrix / heads), static_cast<int32_t>(matrix % heads), index * tile_tokens};
+    const int32_t place = parts == 1 ? index : index / parts;
+    return {static_cast<int32_t>(matrix / head_runs), static_cast<int32_t>(matrix % head_runs) * tile_heads,
+            place * tile_tokens, index - place * parts};
   }
 };
 

@@ -38,6 +38,30 @@ struct TileRange {
     end_block = own_begin < own_end && begin < end ? ((end - 1) >> shift) + 1 : first_block;
   }
 
+  /// How many of a line's entries lie before the range, and before its end. The range must not be empty.
+  __device__ int2 entries_of(const AttentionProblem& p, int32_t line) const {
+    const int32_t last_block = end_block - 1;
+    const MaskWord last = axis(p).word(line, last_block >> 5);
+    return {axis(p).word(line, first_block >> 5).entry(first_block & 31),
+            last.entry(last_block & 31) + int{last.has(last_block & 31)}};
+  }
+
+  /// Keeps one of `parts` pieces, which share the blocks of the tile's first line evenly.
+  __device__ void narrow(const AttentionProblem& p, const Tile& tile, int parts) {
+    if (parts == 1 || first_block == end_block) return;
+    const int32_t source = source_matrix(p.kept, tile.batch, kByKeys ? tile.head * p.group() : tile.head);
+    const int2 entries =
+        entries_of(p, source * axis(p).lines + (own_begin >> p.kept.pattern.kept.block_shift));
+    const int32_t count = entries.y - entries.x;
+    const auto start_of = [&, first = first_block, end = end_block](int part) {
+      if (part == 0 || part == parts) return part == 0 ? first : end;
+      if (count == 0) return first + (end - first) / parts * part;
+      return axis(p).cell_of[entries.x + count / parts * part + count % parts * part / parts];
+    };
+    first_block = start_of(tile.part);
+    end_block = start_of(tile.part + 1);
+  }
+
   __device__ static const AxisIndex& axis(const AttentionProblem& p) {
     return kByKeys ? p.kept.pattern.kept.index.cols : p.kept.pattern.kept.index.rows;
   }
@@ -78,19 +102,24 @@ class CellMask {
   int pitch_ = 0;
 };
 
-/// Sets the dropped scores of a cell to -inf. `kept_keys(row)` is as in CellMask.
+/// Sets the dropped scores of a cell to -inf, and returns a bit for each of the others. `kept_keys(row)` is
+/// as in CellMask.
 template <bool kByKeys, class A, class KeptKeys>
-__device__ __forceinline__ void drop_scores(A* scores, const KeptKeys& kept_keys) {
+__device__ __forceinline__ uint32_t drop_scores(A* scores, const KeptKeys& kept_keys) {
   constexpr int kQueries = kByKeys ? 4 : 2;
   uint32_t bits[kQueries];
 #pragma unroll
   for (int i = 0; i < kQueries; ++i)
     bits[i] = kByKeys ? kept_keys(col_at(i)) >> row_at(0) : kept_keys(row_at(i)) >> col_at(0);
+  uint32_t kept = 0;
 #pragma unroll
   for (int i = 0; i < kSquareSums; ++i) {
     const int bit = kByKeys ? row_slot(i) * 8 : (i & 4) * 2 + (i & 1);
-    scores[i] = (bits[kByKeys ? col_slot(i) : row_slot(i)] & (1U << bit)) == 0 ? -INFINITY : scores[i];
+    const bool is_kept = (bits[kByKeys ? col_slot(i) : row_slot(i)] & (1U << bit)) != 0;
+    scores[i] = is_kept ? scores[i] : -INFINITY;
+    kept |= uint32_t{is_kept} << i;
   }
+  return kept;
 }
 
 /// Ends the forward pass for one query, whose weights exp(score - shift) add up to `sum`.
@@ -122,11 +151,8 @@ class StepWalker {
   using Range = TileRange<kByKeys>;
 
  public:
-  __device__ StepWalker(const AttentionProblem& p, const Tile& tile, int tile_tokens)
-      : p_(p),
-        range_(p, tile, tile_tokens),
-        batch_(tile.batch),
-        head_(kByKeys ? tile.head * p.group() : tile.head) {
+  __device__ StepWalker(const AttentionProblem& p, const Tile& tile, const Range& range)
+      : p_(p), range_(range), batch_(tile.batch), head_(kByKeys ? tile.head * p.group() : tile.head) {
     end_head_ = head_ + (kByKeys ? p.group() : 1);
     start_head();
   }

@@ -62,7 +62,7 @@ void run_query_gradient(const Queue& queue, AttentionParams params) {
   const bool in_order = queue.context.deterministic && p.bias.wants_gradient;
   const int32_t batch_launches = in_order && p.bias.batches_share_sums ? p.batches : 1;
   const int32_t head_launches = in_order && p.bias.heads_share_sums ? p.heads : 1;
-  params.grid.heads /= head_launches;
+  params.grid.head_runs /= head_launches;
   params.grid.tiles /= int64_t{batch_launches} * head_launches;
   for (params.first_batch = 0; params.first_batch < batch_launches; ++params.first_batch) {
     for (params.first_head = 0; params.first_head < head_launches; ++params.first_head) {

@@ -77,7 +77,7 @@ __device__ __forceinline__ void differentiate(const AttentionProblem& p, const S
 #pragma unroll
   for (int i = 0; i < kSquareSums; ++i) {
     const RowTerms<A> terms = terms_of(i);
-    const bool dropped = weights[i] == -INFINITY;
+    const bool dropped = (stream.kept(cell) & (1U << i)) == 0;
     weights[i] = dropped ? 0 : exponential(weights[i] - terms.shift - terms.log_sum);
     gradients[i] = dropped ? 0 : weights[i] * (gradients[i] * static_cast<A>(p.dropout.factor) - terms.delta);
   }
@@ -92,8 +92,8 @@ __device__ RowTerms<Accumulator<T>> find_row_terms(const AttentionProblem& p, co
                                                    bool is_live) {
   using A = Accumulator<T>;
   const int64_t row = (int64_t{tile.batch} * p.heads + tile.head) * p.queries + query;
-  const T* out = p.out.row<const T>(tile.batch, tile.head, query);
-  const T* grad = p.grad_out.row<const T>(tile.batch, tile.head, query);
+  const T* out = p.out.at<const T>(tile.batch, tile.head, query, 0);
+  const T* grad = p.grad_out.at<const T>(tile.batch, tile.head, query, 0);
   constexpr int kWidth = Vector<T>::kSize;
   A delta = 0;
   for (int32_t at = lane_member() * kWidth; is_live && at < p.value_dim; at += 4 * kWidth) {
@@ -101,8 +101,8 @@ __device__ RowTerms<Accumulator<T>> find_row_terms(const AttentionProblem& p, co
       for (int32_t i = at; i < p.value_dim; ++i) delta += static_cast<A>(out[i]) * static_cast<A>(grad[i]);
       break;
     }
-    const auto left = reinterpret_cast<const Vector<T>&>(out[at]);
-    const auto right = reinterpret_cast<const Vector<T>&>(grad[at]);
+    const auto left = reinterpret_cast<const Vector<T>&>(out[p.out.column_offset(at)]);
+    const auto right = reinterpret_cast<const Vector<T>&>(grad[p.grad_out.column_offset(at)]);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) delta += static_cast<A>(left.at[i]) * static_cast<A>(right.at[i]);
   }

@@ -45,7 +45,7 @@ class AttentionStream {
         shared_(shared),
         tile_(tile),
         first_column_(first_column),
-        walker_(p_, tile, kOwnTokens) {}
+        walker_(p_, tile, TileRange<kByKeys>(p_, tile, kOwnTokens)) {}
 
   __device__ static int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
   __device__ int32_t own_token() const { return tile_.first_token + warp() * kCellTokens; }
@@ -86,6 +86,8 @@ class AttentionStream {
 
   /// The following serve `finish`.
   __device__ bool has(int cell) const { return ((step_.present >> cell) & 1U) != 0; }
+  /// Bit i is set if the mask keeps sum i.
+  __device__ uint32_t kept(int cell) const { return kept_ >> (cell * kSquareSums); }
   __device__ int32_t matrix() const { return tile_.batch * p_.heads + step_.head; }
 
   __device__ Extras extras(int cell) const {
@@ -142,7 +144,7 @@ class AttentionStream {
     for (int slot = 0; slot < 2; ++slot) {
       const int32_t token = own_token() + row_at(slot);
       if (token >= (kByKeys ? p_.keys : p_.queries)) continue;
-      T* row = to.row<T>(tile_.batch, tile_.head, token) + first_column_ + col_at(0);
+      T* row = to.at<T>(tile_.batch, tile_.head, token, first_column_ + col_at(0));
       const A factor = slot == 0 ? first_factor : second_factor;
       // Padding may have met NaN in the cell that it shares with live tokens.
       const bool is_zero = token >= range().own_end || (kPass == Pass::kForward && factor == 0);
@@ -150,7 +152,7 @@ class AttentionStream {
       for (int half = 0; half < 2 * kSquares; ++half) {
         const A* pair = sums[half / 2] + half % 2 * 4 + slot * 2;
         if (first_column_ + col_at(0) + half * 8 >= width(side)) break;
-        reinterpret_cast<Vector<T, 2>&>(row[half * 8]) =
+        reinterpret_cast<Vector<T, 2>&>(row[to.column_offset(half * 8)]) =
             round_pair<T>(is_zero ? 0 : pair[0] * factor, is_zero ? 0 : pair[1] * factor);
       }
     }
@@ -218,11 +220,12 @@ class AttentionStream {
                                             int32_t width) const {
     const int row = static_cast<int>(threadIdx.x / 8);
     const bool is_live = token + row < live;
-    const T* source = from.row<const T>(tile_.batch, head, is_live ? token + row : token) + column;
+    const T* source = from.at<const T>(tile_.batch, head, is_live ? token + row : token, 0);
     const int32_t inside = is_live ? width - column : 0;
 #pragma unroll 2
     for (int at = threadIdx.x % 8 * kWidth; at < pitch - kWidth; at += 8 * kWidth) {
-      copy_vector(to + row * pitch + at, source + at, clamped(inside - at, 0, kWidth) * int{sizeof(T)});
+      copy_vector(to + row * pitch + at, source + from.column_offset(column + at),
+                  clamped(inside - at, 0, kWidth) * int{sizeof(T)});
     }
   }
 
@@ -284,20 +287,25 @@ class AttentionStream {
   __device__ static float scaled(float score, float scale) { return __fmul_rn(score, scale); }
   __device__ static double scaled(double score, double scale) { return __dmul_rn(score, scale); }
 
-  __device__ __forceinline__ void complete_scores(A (&scores)[kCells][kSquareSums]) const {
+  __device__ __forceinline__ void complete_scores(A (&scores)[kCells][kSquareSums]) {
+    kept_ = 0;
     const auto scale = static_cast<A>(p_.scale);
 #pragma unroll
     for (int cell = 0; cell < kCells; ++cell) {
       const bool is_present = has(cell);
+      uint32_t kept = is_present ? low_bits(kSquareSums) : 0;
 #pragma unroll
       for (int i = 0; i < kSquareSums; ++i)
         scores[cell][i] = is_present ? scaled(scores[cell][i], scale) : -INFINITY;
       if (((step_.cut >> cell) & 1U) != 0) {
         const int32_t token = token_of(step_, cell);
-        drop_scores<kByKeys>(scores[cell], CellMask(p_, range(), step_.source, kByKeys ? token : own_token(),
-                                                    kByKeys ? own_token() : token));
+        kept = drop_scores<kByKeys>(scores[cell],
+                                    CellMask(p_, range(), step_.source, kByKeys ? token : own_token(),
+                                             kByKeys ? own_token() : token));
       }
-      if ((p_.bias.present || p_.relative.count > 0) && is_present) extras(cell).add_terms(scores[cell]);
+      kept_ |= kept << (cell * kSquareSums);
+      if ((p_.bias.present || p_.relative.count > 0) && is_present)
+        extras(cell).add_terms(scores[cell], kept);
     }
   }
 
@@ -309,6 +317,7 @@ class AttentionStream {
   int32_t first_column_;
   StepWalker<kByKeys, kCells> walker_;
   Step step_{};
+  uint32_t kept_ = 0;
   int stage_ = 0;
 };
 

@@ -1,7 +1,9 @@
-// Plans the Hopper attention passes, and launches them.
+// Turns the plans of the Hopper attention passes into parameters, and launches them.
 #include "cuda/sm90/attention.h"
 
 #include <numbers>
+#include <utility>
+#include <vector>
 
 #include "cuda/common/runtime.h"
 #include "cuda/sm90/attention_params.h"
@@ -10,15 +12,13 @@
 namespace brickwork::cuda::sm90 {
 namespace {
 
-constexpr int kMaxDim = 128;
-
 /// The passes of one direction, and their scratch.
 class Launcher {
  public:
   Launcher(const Queue& queue, const AttentionProblem& problem, bool backward)
       : queue_(queue),
         p_(problem),
-        by_queries_(plan(Pass::kForward)),
+        by_queries_(plan(backward ? Pass::kQueryGradient : Pass::kForward)),
         by_keys_(backward ? plan(Pass::kKeyGradients) : TileSchedule{}) {
     // One allocation, as each costs microseconds: a cache line for the flag and the counters, the terms, the
     // orders.
@@ -48,11 +48,16 @@ class Launcher {
                            .schedule = pass == Pass::kKeyGradients ? by_keys_ : by_queries_,
                            .needs_repair = words(),
                            .scale = static_cast<float>(p_.scale * std::numbers::log2e),
+                           .dropout_factor = static_cast<float>(p_.dropout.factor),
                            .terms = terms_,
                            .query_cells = query_cells()};
     describe_tensors(pass, params);
+    std::vector<PartMerge> merges;
+    const Buffer part_results =
+        params.schedule.grid.parts == 1 ? nullptr : divert_results(pass, params, merges);
     p_.dtype == DType::kFloat16 ? launch<DType::kFloat16>(pass, params)
                                 : launch<DType::kBFloat16>(pass, params);
+    for (const PartMerge& merge : merges) merge_parts(queue_, p_.dtype, merge);
   }
 
  private:
@@ -61,17 +66,20 @@ class Launcher {
   int32_t query_cells() const { return static_cast<int32_t>(ceil_div(p_.queries, kCellTokens)); }
 
   TileSchedule plan(Pass pass) const {
-    const int32_t own_tokens = pass == Pass::kKeyGradients ? p_.keys : p_.queries;
-    const int teams = block_size() > kUnit && own_tokens > kUnit ? 1 : kConsumers;
-    const TileGrid grid(p_, pass, kConsumers / teams * kUnit);
-    return {teams, grid,
-            static_cast<int>(lesser<int64_t>(grid.tiles, device_facts(queue_.device.index).multiprocessors))};
+    return plan_attention(p_, pass, device_facts(queue_.device.index).multiprocessors);
   }
 
-  TokenMap map_of(const HeadTensor& tensor, bool by_keys, int32_t width, int box_tokens) const {
-    const Dims shape = {p_.batches, by_keys ? p_.key_heads : p_.heads, by_keys ? p_.keys : p_.queries, width};
-    return {make_tensor_map(queue_.op, tensor, shape, box_tokens), tensor.head_stride == 0 ? 0 : -1,
-            tensor.batch_stride == 0 ? 0 : -1};
+  TokenMap map_of(const HeadTensor& tensor, bool by_keys, int32_t width, int box_tokens,
+                  int box_heads = 1) const {
+    const int32_t token_rows = tensor.in_panels ? width / kUnit : 1;
+    const Dims shape = {p_.batches, by_keys ? p_.key_heads : p_.heads,
+                        (by_keys ? p_.keys : p_.queries) * int64_t{token_rows}, width / token_rows};
+    return {.map = make_tensor_map(queue_.op, tensor, shape, box_tokens, box_heads),
+            .head_mask = tensor.head_stride == 0 ? 0 : -1,
+            .batch_mask = tensor.batch_stride == 0 ? 0 : -1,
+            .panel_columns = token_rows == 1 ? kUnit : 0,
+            .token_rows = token_rows,
+            .panel_rows = token_rows == 1 ? 0 : kUnit};
   }
 
   void describe_tensors(Pass pass, AttentionParams& params) const {
@@ -79,14 +87,49 @@ class Launcher {
     const HeadTensor* of_queries[] = {&p_.q, &p_.grad_out, &p_.out};
     const HeadTensor* of_keys[] = {&p_.k, &p_.v};
     const auto width = [&](int side) { return side == 0 ? p_.dim : p_.value_dim; };
+    const int heads = params.schedule.grid.tile_heads;
     for (int side = 0; side < own_tensors(pass); ++side) {
-      params.own[side] = map_of(by_keys ? *of_keys[side] : *of_queries[side], by_keys, width(side), kUnit);
+      params.own[side] =
+          map_of(by_keys ? *of_keys[side] : *of_queries[side], by_keys, width(side), kUnit / heads, heads);
     }
     for (int side = 0; side < 2; ++side) {
       const HeadTensor& streamed = by_keys ? *of_queries[side] : *of_keys[side];
       params.steps[side] = map_of(streamed, !by_keys, width(side), kUnit);
       if (block_size() < kUnit) params.blocks[side] = map_of(streamed, !by_keys, width(side), block_size());
     }
+  }
+
+  /// Points the pass's results to scratch, and lists how to get the real ones from there.
+  Buffer divert_results(Pass pass, AttentionParams& params, std::vector<PartMerge>& merges) const {
+    constexpr int kVectorElements = 8;
+    AttentionProblem& p = params.problem;
+    const bool by_keys = pass == Pass::kKeyGradients;
+    PartMerge merge{params.schedule.grid.parts, p.batches, by_keys ? p.key_heads : p.heads,
+                    by_keys ? p.keys : p.queries};
+    const int64_t rows = merge.parts * merge.rows();
+    const int64_t result_bytes =
+        rows * round_up(greater(p.dim, p.value_dim), kVectorElements) * kElementBytes;
+    Buffer scratch =
+        queue_.allocate(result_bytes + (by_keys ? result_bytes : rows * sizeof(RowStatistics<float>)));
+    char* second = static_cast<char*>(scratch.get()) + result_bytes;
+    const auto divert = [&](HeadTensor& result, int32_t width, void* memory) {
+      merge.result = result;
+      merge.width = width;
+      merge.part_results = memory;
+      merges.push_back(merge);
+      const int64_t pitch = round_up(width, kVectorElements);
+      result = {memory, pitch * merge.tokens * merge.heads, pitch * merge.tokens, pitch};
+    };
+    if (pass == Pass::kForward) {
+      merge.part_statistics = reinterpret_cast<RowStatistics<float>*>(second);
+      merge.statistics = static_cast<RowStatistics<float>*>(std::exchange(p.statistics, second));
+      merge.lse = std::exchange(p.lse, nullptr);
+      divert(p.out, p.value_dim, scratch.get());
+    } else {
+      divert(by_keys ? p.grad_k : p.grad_q, p.dim, scratch.get());
+      if (by_keys) divert(p.grad_v, p.value_dim, second);
+    }
+    return scratch;
   }
 
   template <DType kDType>
@@ -107,16 +150,6 @@ class Launcher {
 };
 
 }  // namespace
-
-bool can_attend(const AttentionProblem& p) {
-  constexpr double kScaleBound = 0x1p40;
-  constexpr int64_t kMaxTiles = int64_t{1} << 30;
-  const int64_t tiles = int64_t{p.batches} * p.heads * ceil_div(greater(p.queries, p.keys), kUnit);
-  return element_size(p.dtype) == kElementBytes && lesser(p.dim, p.value_dim) > 0 &&
-         greater(p.dim, p.value_dim) <= kMaxDim && p.keys > 0 && tiles < kMaxTiles &&
-         p.scale > 1 / kScaleBound && p.scale < kScaleBound && !p.bias.present && p.relative.count == 0 &&
-         !p.dropout.active;
-}
 
 Buffer attention(const Queue& queue, const AttentionProblem& problem) {
   const Launcher launcher(queue, problem, false);

@@ -13,6 +13,18 @@ __device__ __forceinline__ float dot_pairs(uint32_t left, uint32_t right, float 
   return fmaf(x.at[0], y.at[0], fmaf(x.at[1], y.at[1], sum));
 }
 
+/// Rounds a pair, with 0 for a negative number.
+template <class T>
+__device__ __forceinline__ uint32_t round_positive(float first, float second) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
 /// What a lane holds of its tile's queries.
 template <class Config>
 struct OwnQueries {
@@ -42,7 +54,7 @@ struct OwnQueries {
       const float score_offset = given.score_offsets[row_at(slot)];
       const float offset = given.gradient_offsets[row_at(slot)] - row_sum(dots[slot] + dots[slot + 2]);
       exponent_offsets[slot] = score_offset * params.scale;
-      gradient_offsets[slot] = score_offset == -INFINITY ? 0 : offset;
+      gradient_offsets[slot] = score_offset == -INFINITY ? 0 : __fdividef(offset, params.dropout_factor);
       if (lane_member() == 0 && own.tile.first_token < params.problem.queries) {
         terms.score_offsets[row_at(slot)] = score_offset;
         terms.gradient_offsets[row_at(slot)] = gradient_offsets[slot];
@@ -58,11 +70,13 @@ __device__ __forceinline__ void differentiate_queries(AttentionConsumer<Config>&
   Channels<Config>& channels = consumer.channels;
   typename Consumer::Sums grad_q = {};
   OwnCell own{};
+  uint32_t used = 0;
   OwnQueries<Config> queries{};
   // One loop for all tiles. In a loop over one tile's steps, ptxas 13.0 overwrites the invariant registers of
   // q.
   for (StepFlags step{Message::kNextIsSpecial};;) {
     channels.wait_for_stage();
+    uint32_t survivors = 0;
     typename Consumer::Scores scores = {};
     if (step.has(Message::kNextIsSpecial)) [[unlikely]] {
       const StepFlags special = consumer.flags();
@@ -71,6 +85,7 @@ __device__ __forceinline__ void differentiate_queries(AttentionConsumer<Config>&
         own = consumer.own_cell();
         queries.load(consumer, own);
       }
+      if (special.has(Message::kDropsOut)) survivors = consumer.survivors();
       if (special.has(Message::kHasCuts)) consumer.drop_cuts(scores);
     }
     typename Consumer::Scores gradients;
@@ -78,6 +93,7 @@ __device__ __forceinline__ void differentiate_queries(AttentionConsumer<Config>&
     consumer.start_scores(gradients, queries.grad_out, 1, false);
     step = consumer.flags();
     const PresentCells present = consumer.present();
+    used = (step.has(Message::kFirst) ? 0 : used) | present.bits;
 
     cute::warpgroup_wait<1>();
     pin(scores);
@@ -90,6 +106,11 @@ __device__ __forceinline__ void differentiate_queries(AttentionConsumer<Config>&
 
     cute::warpgroup_wait<0>();
     pin(gradients);
+    if (step.has(Message::kDropsOut)) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < Consumer::kScores; ++i)
+        gradients[i] = (survivors & (1U << i)) != 0 ? gradients[i] : 0;
+    }
 #pragma unroll
     for (int i = 0; i < Consumer::kScores; ++i)
       gradients[i] = scores[i] * (gradients[i] + queries.gradient_offsets[row_slot(i)]);
@@ -101,8 +122,9 @@ __device__ __forceinline__ void differentiate_queries(AttentionConsumer<Config>&
     pin(grad_q);
     channels.finish_step();
     if (step.has(Message::kLast)) [[unlikely]] {
-      const auto scale = static_cast<float>(params.problem.scale);
-      consumer.store(params.problem.grad_q, params.problem.dim, own, grad_q, {scale, scale});
+      const auto scale = static_cast<float>(params.problem.scale) * params.dropout_factor;
+      consumer.store(params.problem.grad_q, params.problem.dim, own.unless_unused(used), grad_q,
+                     {scale, scale});
     }
   }
 }
@@ -118,8 +140,10 @@ __device__ __forceinline__ void differentiate_keys(AttentionConsumer<Config>& co
   typename Consumer::Sums grad_k = {};
   typename Consumer::Sums grad_v = {};
   uint32_t own_phase = 0;
+  uint32_t used = 0;
   for (StepFlags step{Message::kNextIsSpecial};;) {
     channels.wait_for_stage();
+    uint32_t survivors = 0;
     typename Consumer::Scores scores;
     typename Consumer::Scores gradients;
     const CellTerms* terms = channels.attachment(consumer.group - consumer.member).terms;
@@ -129,6 +153,7 @@ __device__ __forceinline__ void differentiate_keys(AttentionConsumer<Config>& co
     if (step.has(Message::kNextIsSpecial)) [[unlikely]] {
       const StepFlags special = consumer.flags();
       if (special.has(Message::kStop)) return;
+      if (special.has(Message::kDropsOut)) survivors = consumer.survivors();
       if (special.has(Message::kHasCuts)) consumer.drop_cuts(scores);
       if (special.has(Message::kFirst)) Barrier::wait(&own_barriers.full, own_phase++ & 1U);
     }
@@ -140,6 +165,7 @@ __device__ __forceinline__ void differentiate_keys(AttentionConsumer<Config>& co
     consumer.start_scores(gradients, v, 1, true);
     step = consumer.flags();
     const PresentCells present = consumer.present();
+    used = (step.has(Message::kFirst) ? 0 : used) | present.bits;
 
     cute::warpgroup_wait<1>();
     pin(scores);
@@ -151,11 +177,24 @@ __device__ __forceinline__ void differentiate_keys(AttentionConsumer<Config>& co
     cute::warpgroup_wait<0>();
     pin(gradients);
     arrive_if(step.has(Message::kLast) && lane_id() == 0, own_barriers.empty);
+    if (step.has(Message::kDropsOut)) [[unlikely]] {
+      // A dropped weight turns negative, which rounding clears. So does its other factor, which keeps only
+      // the offset.
+#pragma unroll
+      for (int i = 0; i < Consumer::kScores; ++i) {
+        const bool survives = (survivors & (1U << i)) != 0;
+        gradients[i] =
+            survives ? gradients[i] : -terms[i / kSquareSums].gradient_offsets[col_of_sum(i % kSquareSums)];
+        scores[i] = survives ? scores[i] : -scores[i];
+      }
+    }
 #pragma unroll
     for (int i = 0; i < Consumer::kScores; ++i) gradients[i] *= scores[i];
     typename Consumer::Weights weights;
     typename Consumer::Weights rounded;
-    Consumer::round(weights, scores);
+#pragma unroll
+    for (int i = 0; i < Consumer::kScores / 2; ++i)
+      weights[i] = round_positive<typename Config::T>(scores[2 * i], scores[2 * i + 1]);
     Consumer::round(rounded, gradients);
     pin(rounded);
     consumer.start_sums(grad_v, weights, 1, !step.has(Message::kFirst));
@@ -165,10 +204,11 @@ __device__ __forceinline__ void differentiate_keys(AttentionConsumer<Config>& co
     pin(grad_k);
     pin(grad_v);
     if (step.has(Message::kLast)) [[unlikely]] {
-      const OwnCell own = consumer.own_cell();
+      const OwnCell own = consumer.own_cell().unless_unused(used);
       channels.finish_step();
-      const auto scale = static_cast<float>(params.problem.scale);
-      consumer.store(params.problem.grad_v, params.problem.value_dim, own, grad_v, {1, 1});
+      const auto scale = static_cast<float>(params.problem.scale) * params.dropout_factor;
+      consumer.store(params.problem.grad_v, params.problem.value_dim, own, grad_v,
+                     {params.dropout_factor, params.dropout_factor});
       consumer.store(params.problem.grad_k, params.problem.dim, own, grad_k, {scale, scale});
     } else {
       channels.finish_step();

@@ -46,12 +46,13 @@ struct alignas(16) Message {
     kLast = 2,
     kStop = 4,
     kHasCuts = 8,
-    /// The next message has one of kFirst, kStop and kHasCuts.
+    /// The next message has one of kFirst, kStop, kHasCuts and kDropsOut.
     kNextIsSpecial = 16,
     /// The cells follow each other, so one box holds them all.
     kOneBox = 32,
     /// A cell reaches past the batch's length, but not past the tensor.
     kHasPadding = 64,
+    kDropsOut = 128,
   };
 
   uint32_t flags;

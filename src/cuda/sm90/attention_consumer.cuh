@@ -4,7 +4,7 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
 
-#include "cuda/common/attention_walk.cuh"
+#include "cuda/common/attention_extras.cuh"
 #include "cuda/sm90/attention_channels.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
@@ -14,6 +14,16 @@ namespace brickwork::cuda::sm90 {
 struct OwnCell {
   Tile tile;
   int32_t live_end;
+
+  /// Where its results go.
+  __device__ Tile result(const AttentionProblem& p) const {
+    return {tile.part * p.batches + tile.batch, tile.head, tile.first_token};
+  }
+
+  /// For a cell that has kept nothing, whatever its tokens hold.
+  __device__ OwnCell unless_unused(uint32_t present_bits) const {
+    return {tile, (present_bits & 0x01010101U) == 0 ? 0 : live_end};
+  }
 };
 
 struct StepFlags {
@@ -59,7 +69,9 @@ class AttentionConsumer {
   __device__ OwnCell own_cell() const {
     const Message& message = channels.message();
     OwnCell own{message.tile, message.own_end};
-    own.tile.first_token += member * kUnit + cell * kCellTokens;
+    own.tile.first_token += own_bit() * kCellTokens;
+    if (params.schedule.grid.tile_heads > 1)
+      own.tile.head += cell * params.schedule.grid.tile_heads / kGroupWarps;
     return own;
   }
 
@@ -125,11 +137,30 @@ class AttentionConsumer {
     const PresentCells cut{channels.message().cut >> own_bit()};
 #pragma unroll
     for (int streamed = 0; streamed < kStepCells; ++streamed) {
-      const uint16_t* kept_keys = channels.attachment(group).kept_keys[cell * kStepCells + streamed];
+      const uint16_t* kept_keys =
+          channels.attachment(group).kept_keys[own_bit() % kGroupWarps * kStepCells + streamed];
       const uint32_t whole = cut.has(streamed) ? 0 : ~0U;
       drop_scores<Config::kByKeys>(scores + streamed * kSquareSums,
                                    [&](int query) { return kept_keys[query] | whole; });
     }
+  }
+
+  /// Bit i is set if dropout keeps score i of the current step.
+  __device__ __forceinline__ uint32_t survivors() const {
+    const AttentionProblem& p = params.problem;
+    const Message& message = channels.message();
+    const Tile own = own_cell().tile;
+    const int32_t matrix = own.batch * p.heads + (Config::kByKeys ? message.streamed_head : own.head);
+    const uint64_t key = p.dropout.matrix_key(matrix);
+    uint32_t bits = 0;
+#pragma unroll
+    for (int streamed = 0; streamed < kStepCells; ++streamed) {
+      const int32_t token = message.tokens[streamed];
+      const CellExtras<T, Config::kByKeys> extras(p, matrix, Config::kByKeys ? token : own.first_token,
+                                                  Config::kByKeys ? own.first_token : token);
+      bits |= extras.survivors(key) << (streamed * kSquareSums);
+    }
+    return bits;
   }
 
   /// Makes what follows wait for `weights`, by an arrival that never happens, as no weight is negative.
@@ -155,7 +186,7 @@ class AttentionConsumer {
     const int32_t tokens = Config::kByKeys ? params.problem.keys : params.problem.queries;
     const int lane = unhoisted_lane();
     char* transit = channels.memory().transit[group * kGroupWarps + cell];
-    T* rows = to.row<T>(own.tile.batch, own.tile.head, first + lane / 8) + lane % 8 * 8;
+    T* rows = to.at<T>(own.result(params.problem).batch, own.tile.head, first + lane / 8, lane % 8 * 8);
     float poison[4] = {};
 #pragma unroll
     for (int panel = 0; panel < Config::kPanels; ++panel) {
@@ -179,7 +210,7 @@ class AttentionConsumer {
         const int row = step + lane / 8;
         const uint4 vector = reinterpret_cast<uint4&>(vector_at(transit + row * kRowBytes, row, lane % 8));
         if (first + row < tokens && panel * kUnit + lane % 8 * 8 < width) {
-          *reinterpret_cast<uint4*>(rows + step * to.token_stride + panel * kUnit) =
+          *reinterpret_cast<uint4*>(rows + step * to.row_pitch() + to.column_offset(panel * kUnit)) =
               first + row < own.live_end ? vector : uint4{};
         }
       }
@@ -199,7 +230,10 @@ class AttentionConsumer {
   const int cell;
 
  private:
-  __device__ int own_bit() const { return member * kGroupWarps + cell; }
+  /// This warp's cell among those of its head.
+  __device__ int own_bit() const {
+    return (member * kGroupWarps + cell) & (params.schedule.grid.tile_tokens / kCellTokens - 1);
+  }
 
   /// Keeps the addresses of code that runs once per tile from taking up registers throughout.
   __device__ __forceinline__ static uint32_t unhoisted_lane() {

@@ -62,8 +62,9 @@ __device__ __forceinline__ void finish_tile(const AttentionConsumer<Config>& con
     const float sum = row_sum(query < own.live_end ? softmax.sums[slot] : 0);
     const float shift = query < own.live_end ? softmax.shifts[slot] : RunningSoftmax::kNoShift;
     if (shift != RunningSoftmax::kNoShift && fabsf(shift) > kLargestExponent) request_repair(params);
-    factors[slot] = sum == 0 ? 0 : __fdividef(1, sum);
-    write_statistics(params.problem, own.tile, query, shift * std::numbers::ln2_v<float>, sum);
+    factors[slot] = sum == 0 ? 0 : __fdividef(params.dropout_factor, sum);
+    write_statistics(params.problem, own.result(params.problem), query, shift * std::numbers::ln2_v<float>,
+                     sum);
   }
   consumer.store(params.problem.out, params.problem.value_dim, own, out, factors);
 }
@@ -80,20 +81,24 @@ __device__ __forceinline__ void attend(AttentionConsumer<Config>& consumer) {
   RunningSoftmax finished_softmax;
   OwnCell own{};
   OwnCell finished_cell{};
+  uint32_t used = 0;
   // The first step has no values to add up, and the message to stop has no keys. They multiply whatever their
   // slots hold, and nothing reads the results.
   for (StepFlags step{Message::kNextIsSpecial};;) {
     channels.wait_for_stage();
     StepFlags special{};
+    uint32_t survivors = 0;
     if (step.has(Message::kNextIsSpecial)) [[unlikely]] {
       special = consumer.flags();
       if (special.has(Message::kFirst | Message::kStop)) {
         finished_softmax = softmax;
-        finished_cell = own;
+        finished_cell = own.unless_unused(used);
+        used = 0;
         softmax = {};
         own = consumer.own_cell();
       }
       if (special.has(Message::kFirst)) consumer.load_own_queries(q);
+      if (special.has(Message::kDropsOut)) survivors = consumer.survivors();
       if (special.has(Message::kHasCuts)) {
 #pragma unroll
         for (int i = 0; i < Consumer::kScores; ++i) scores[i] = 0;
@@ -105,6 +110,7 @@ __device__ __forceinline__ void attend(AttentionConsumer<Config>& consumer) {
     const bool finishes_tile = step.has(Message::kLast);
     step = consumer.flags();
     const PresentCells present = consumer.present();
+    used |= present.bits;
 
     cute::warpgroup_wait<1>();
     pin(scores);
@@ -116,10 +122,17 @@ __device__ __forceinline__ void attend(AttentionConsumer<Config>& consumer) {
     pin(out);
     channels.finish_step();
     Consumer::round(weights, scores);
-    if (rescales || special.has(Message::kFirst | Message::kStop)) [[unlikely]] {
+    if (rescales || special.has(Message::kFirst | Message::kStop | Message::kDropsOut)) [[unlikely]] {
+      if (special.has(Message::kDropsOut)) {
+#pragma unroll
+        for (int i = 0; i < Consumer::kScores / 2; ++i) {
+          weights[i] &= ((survivors >> 2 * i & 1U) != 0 ? 0xffffU : 0) |
+                        ((survivors >> 2 * i & 2U) != 0 ? 0xffff0000U : 0);
+        }
+      }
       if (finishes_tile) finish_tile(consumer, finished_cell, finished_softmax, out);
       if (special.has(Message::kStop)) return;
-      if (!special.has(Message::kFirst)) {
+      if (rescales && !special.has(Message::kFirst)) {
 #pragma unroll
         for (int i = 0; i < Consumer::kSlices * kSquareSums; ++i) out[i] *= factors[row_slot(i)];
       }

@@ -56,7 +56,8 @@ class Loader {
     for (int panel = 0; panel < Config::kPanels; ++panel) {
       cute::SM90_TMA_LOAD_4D::copy(
           &from.map, &barrier, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-          to + panel * kPanelBytes, panel * kUnit, token, head & from.head_mask, batch & from.batch_mask);
+          to + panel * kPanelBytes, panel * from.panel_columns,
+          token * from.token_rows + panel * from.panel_rows, head & from.head_mask, batch & from.batch_mask);
     }
   }
 

@@ -24,14 +24,11 @@ __device__ float weight_of(const AttentionProblem& p, const Tile& tile, int tile
   const AxisIndex& axis = Range::axis(p);
   const int32_t first_line =
       source_matrix(p.kept, tile.batch, kByKeys ? tile.head * p.group() : tile.head) * axis.lines;
-  const int32_t last_block = range.end_block - 1;
   int32_t blocks = 0;
 #pragma unroll 4
   for (int32_t line = range.own_begin >> shift; line <= (range.own_end - 1) >> shift; ++line) {
-    const MaskWord first = axis.word(first_line + line, range.first_block / kWordBits);
-    const MaskWord last = axis.word(first_line + line, last_block / kWordBits);
-    blocks = max(blocks, last.entry(last_block % kWordBits) + int{last.has(last_block % kWordBits)} -
-                             first.entry(range.first_block % kWordBits));
+    const int2 entries = range.entries_of(p, first_line + line);
+    blocks = max(blocks, entries.y - entries.x);
   }
   return kTileOverhead + static_cast<float>(blocks << shift) * static_cast<float>(kByKeys ? p.group() : 1);
 }

@@ -9,6 +9,7 @@
 
 namespace brickwork::cuda::sm90 {
 
+constexpr int kMaxDim = 128;
 /// Consumer warpgroups in a thread block. Each owns kUnit tokens, and a step streams as many.
 constexpr int kConsumers = 2;
 constexpr int kStepCells = kUnit / kCellTokens;
@@ -23,6 +24,11 @@ struct TokenMap {
   /// 0 if all heads, or all batches, are the same memory; else all ones.
   int32_t head_mask;
   int32_t batch_mask;
+  /// A tensor in panels is mapped as one column of them. Panel p of a token has the coordinates
+  /// (p * panel_columns, token * token_rows + p * panel_rows).
+  int32_t panel_columns;
+  int32_t token_rows;
+  int32_t panel_rows;
 };
 
 /// What the gradients of scores need of one cell of queries. The keys' pass starts its two products from
@@ -30,7 +36,7 @@ struct TokenMap {
 struct alignas(16) CellTerms {
   /// Minus the log-sum-exp, divided by the scale; -inf for an empty row.
   float score_offsets[kCellTokens];
-  /// Minus delta.
+  /// Minus delta, divided by dropout's factor, which the results get at the end.
   float gradient_offsets[kCellTokens];
 };
 
@@ -50,6 +56,9 @@ struct TileSchedule {
   BW_HOST_DEVICE uint32_t workers() const { return thread_blocks * teams; }
 };
 
+TileSchedule plan_attention(const AttentionProblem& problem, Pass pass, int multiprocessors);
+
+/// With several parts, the problem's results are scratch, in which each part has a run of batches.
 struct AttentionParams {
   /// Forward: q. Gradient of q: q, grad_out and out. Gradients of k and v: those two.
   TokenMap own[3];
@@ -63,6 +72,7 @@ struct AttentionParams {
 
   /// Times log2(e).
   float scale;
+  float dropout_factor;
   /// [batch * heads, query_cells]
   CellTerms* terms;
   int32_t query_cells;
@@ -73,6 +83,26 @@ struct AttentionParams {
 /// last.
 void order_tiles(const Queue& queue, const AttentionProblem& problem, const TileSchedule& by_queries,
                  const TileSchedule* by_keys, uint32_t* needs_repair);
+
+/// One result of a pass that was cut into parts.
+struct PartMerge {
+  int32_t parts;
+  int32_t batches;
+  int32_t heads;
+  int32_t tokens;
+  int32_t width;
+  HeadTensor result;
+  /// [parts, rows, width rounded up to whole vectors]
+  void* part_results;
+  /// Forward only; gradients just add up.
+  RowStatistics<float>* part_statistics;
+  RowStatistics<float>* statistics;
+  float* lse;
+
+  int64_t rows() const { return int64_t{batches} * heads * tokens; }
+};
+
+void merge_parts(const Queue& queue, DType dtype, const PartMerge& merge);
 
 template <DType kDType, int kDim>
 void launch_attention(const Queue& queue, Pass pass, const AttentionParams& params);

@@ -44,7 +44,9 @@ class Planner {
   }
 
   __device__ __forceinline__ void plan(const Tile& tile) {
-    Walker walker(p_, tile, params_.schedule.grid.tile_tokens);
+    TileRange<kByKeys> part(p_, tile, params_.schedule.grid.tile_tokens);
+    part.narrow(p_, tile, params_.schedule.grid.parts);
+    Walker walker(p_, tile, part);
     const TileRange<kByKeys>& range = walker.range();
     const int32_t key_head = tile.head / p_.group();
     uint32_t step_flags = Message::kOneBox;
@@ -70,8 +72,9 @@ class Planner {
       more = walker.next(on_page);
       const uint32_t next_flags = __shfl_sync(kAllLanes, step_flags, walker.first_lane());
       if (!more) flags |= Message::kLast;
-      if (!more || (next_flags & Message::kHasCuts) != 0) flags |= Message::kNextIsSpecial;
-      if (lane_id() == 0) message.flags = flags;
+      if (!more || (next_flags & Message::kHasCuts) != 0 || p_.dropout.active)
+        flags |= Message::kNextIsSpecial;
+      if (lane_id() == 0) message.flags = flags | (p_.dropout.active ? Message::kDropsOut : 0);
       flags = next_flags;
       send_message();
     }
@@ -89,21 +92,28 @@ class Planner {
       const int box = lane_id() / 2;
       if (box / Config::kPanels * kUnit < params_.schedule.grid.tile_tokens) {
         const TokenMap& own = params_.own[lane_id() % 2];
-        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&own.map, box % Config::kPanels * kUnit,
-                                               tile.first_token + box / Config::kPanels * kUnit,
-                                               tile.head & own.head_mask, tile.batch & own.batch_mask);
+        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(
+            &own.map, box % Config::kPanels * own.panel_columns,
+            (tile.first_token + box / Config::kPanels * kUnit) * own.token_rows +
+                box % Config::kPanels * own.panel_rows,
+            tile.head & own.head_mask, tile.batch & own.batch_mask);
       }
       __syncwarp();
     } else if constexpr (Config::kPass == Pass::kQueryGradient) {
-      const int64_t first = (int64_t{tile.batch} * p_.heads + tile.head) * p_.queries + tile.first_token;
+      const TileGrid& grid = params_.schedule.grid;
 #pragma unroll 2
-      for (int row = lane_id(); row < params_.schedule.grid.tile_tokens; row += kWarpSize) {
+      for (int row = lane_id(); row < grid.tile_tokens * grid.tile_heads; row += kWarpSize) {
+        const int32_t query = tile.first_token + (row & (grid.tile_tokens - 1));
+        const int64_t place =
+            (int64_t{tile.batch} * p_.heads + tile.head + (row >> lowest_bit(grid.tile_tokens))) *
+                p_.queries +
+            query;
         CellTerms& terms = channels_.attachment(team_ + row / kUnit).terms[row % kUnit / kCellTokens];
         float score_offset = -INFINITY;
         float gradient_offset = 0;
-        if (tile.first_token + row < range.own_end) {
-          const auto statistics = static_cast<const RowStatistics<float>*>(p_.statistics)[first + row];
-          if (p_.grad_lse != nullptr) gradient_offset = p_.grad_lse[first + row];
+        if (query < range.own_end) {
+          const auto statistics = static_cast<const RowStatistics<float>*>(p_.statistics)[place];
+          if (p_.grad_lse != nullptr) gradient_offset = p_.grad_lse[place];
           if (statistics.log_sum != -INFINITY) {
             const float log_sum = (statistics.shift + statistics.log_sum) * kLog2E;
             if (!(fabsf(log_sum) <= kLargestExponent)) request_repair(params_);

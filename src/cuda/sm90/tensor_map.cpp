@@ -74,13 +74,14 @@ CUtensorMap make_tensor_map(const char* op, const Operand& operand, int64_t rows
       {run, box.outer, box.inner / run, 1});
 }
 
-CUtensorMap make_tensor_map(const char* op, const HeadTensor& tensor, const Dims& shape, int box_tokens) {
+CUtensorMap make_tensor_map(const char* op, const HeadTensor& tensor, const Dims& shape, int box_tokens,
+                            int box_heads) {
   const auto size = [](int64_t count, int64_t stride) { return stride == 0 ? 1 : count; };
   const auto stride = [](int64_t given) { return given == 0 ? kUnit : given; };
   return encode(op, tensor.data,
                 {shape[3], shape[2], size(shape[1], tensor.head_stride), size(shape[0], tensor.batch_stride)},
-                {tensor.token_stride, stride(tensor.head_stride), stride(tensor.batch_stride)},
-                {kUnit, box_tokens, 1, 1});
+                {tensor.row_pitch(), stride(tensor.head_stride), stride(tensor.batch_stride)},
+                {kUnit, box_tokens, box_heads, 1});
 }
 
 }  // namespace brickwork::cuda::sm90

@@ -29,7 +29,8 @@ CUtensorMap make_tensor_map(const char* op, const Operand& operand, int64_t rows
 
 /// A map with coordinates (column, token, head, batch), for boxes of 64 columns. An axis of `shape`, which is
 /// [batch, heads, tokens, width], has size 1 in the map if its stride is 0.
-CUtensorMap make_tensor_map(const char* op, const HeadTensor& tensor, const Dims& shape, int box_tokens);
+CUtensorMap make_tensor_map(const char* op, const HeadTensor& tensor, const Dims& shape, int box_tokens,
+                            int box_heads);
 
 /// The operand with a dense batch map that gives the last coordinate of its tensor map.
 Operand with_batch_coordinate(Operand operand);

@@ -59,6 +59,33 @@ def test_each_tier(tier_device, name):
     call.check(call.run())
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 3e-3), (torch.float32, 1e-5)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim", "value_dim"), [(3, 3, 2, 2), (1, 12, 1, 2), (12, 1, 3, 2)]
+)
+def test_full_layouts_at_block_64(tier_device, dtype, tolerance, queries, keys, dim, value_dim):
+    """A GPU reads and writes these in place. The sizes count blocks."""
+    shapes = {"q": (queries, dim), "k": (keys, dim), "v": (keys, value_dim), "o": (queries, value_dim)}
+    full = {
+        role: torch.ones(2, *shape, dtype=torch.bool, device=tier_device) for role, shape in shapes.items()
+    }
+    dense = {role: torch.randn(2, 64 * rows, 64 * cols).to(dtype) for role, (rows, cols) in shapes.items()}
+    blocks = {role: bs.ops.to_sparse(x.to(tier_device), full[role], 64) for role, x in dense.items()}
+    grid = torch.rand(2, queries, keys) < 0.8
+    grid[..., 0] = True
+    q, k, v = leaves = [blocks[role].detach().requires_grad_() for role in "qkv"]
+    out = bs.ops.flash_attention(q, full["q"], k, full["k"], v, full["v"], grid.to(tier_device), 64)
+    actual = out, *torch.autograd.grad(out, leaves, blocks["o"])
+
+    q, k, v = leaves = [dense[role].double().requires_grad_() for role in "qkv"]
+    mask = grid.repeat_interleave(64, 1).repeat_interleave(64, 2)
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+    expected = out, *torch.autograd.grad(out, leaves, dense["o"].double())
+    for role, got, wanted in zip("oqkv", actual, expected, strict=True):
+        got = bare(bs.ops.to_dense(got, full[role], 64)).cpu().double()
+        torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance * wanted.abs().max().item())
+
+
 @pytest.mark.parametrize("name", ATTENTION)
 def test_the_default_output_layout_is_the_product_and_lies_in_the_cache(device, name):
     call, cache = CASES[name](Inputs(device, density=0.4)), {}

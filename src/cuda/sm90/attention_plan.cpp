@@ -1,0 +1,63 @@
+// Chooses how an attention pass is cut into tiles.
+#include "cuda/sm90/attention.h"
+#include "cuda/sm90/attention_params.h"
+
+namespace brickwork::cuda::sm90 {
+namespace {
+
+/// Heads that share their keys and their layout fill the rows that one small block, or a few queries, leave
+/// idle.
+int heads_per_tile(const AttentionProblem& p, Pass pass) {
+  const bool repeats = p.q.head_stride == 0 || (pass == Pass::kQueryGradient &&
+                                                (p.grad_out.head_stride == 0 || p.out.head_stride == 0));
+  if (pass == Pass::kKeyGradients || repeats) return 1;
+  const int32_t tokens = lesser(p.kept.pattern.kept.block_size(), p.queries);
+  int heads = kUnit / kCellTokens;
+  while (heads > 1 &&
+         (heads * tokens > kUnit || p.group() % heads != 0 || p.kept.heads_per_matrix % heads != 0))
+    heads /= 2;
+  return heads;
+}
+
+/// A few long tiles are cut into enough parts to occupy every team, and very long ones to even out their
+/// rounds.
+int count_parts(const AttentionProblem& p, Pass pass, int64_t tiles, int64_t workers) {
+  constexpr int64_t kMaxParts = 64;
+  constexpr int64_t kShortestSteps = 4;
+  constexpr int64_t kLongSteps = 24;
+  constexpr int64_t kRounds = 3;
+  const Operand& layout = p.kept.pattern.kept;
+  const bool by_keys = pass == Pass::kKeyGradients;
+  const int64_t lines = layout.index.source_batches * (by_keys ? layout.index.cols : layout.index.rows).lines;
+  const int64_t steps =
+      lesser<int64_t>((layout.index.source_nnz << layout.block_shift) / lines, by_keys ? p.queries : p.keys) /
+      kUnit;
+  return static_cast<int>(clamped<int64_t>(greater(lesser(workers / tiles, steps / kShortestSteps),
+                                                   lesser(kRounds * workers / tiles, steps / kLongSteps)),
+                                           1, kMaxParts));
+}
+
+}  // namespace
+
+bool can_attend(const AttentionProblem& p) {
+  constexpr double kScaleBound = 0x1p40;
+  constexpr int64_t kMaxTiles = int64_t{1} << 30;
+  const int64_t tiles = int64_t{p.batches} * p.heads * ceil_div(greater(p.queries, p.keys), kUnit);
+  return element_size(p.dtype) == kElementBytes && lesser(p.dim, p.value_dim) > 0 &&
+         greater(p.dim, p.value_dim) <= kMaxDim && p.keys > 0 && tiles < kMaxTiles &&
+         p.scale > 1 / kScaleBound && p.scale < kScaleBound && !p.bias.present && p.relative.count == 0 &&
+         p.dropout.factor != 0;
+}
+
+TileSchedule plan_attention(const AttentionProblem& p, Pass pass, int multiprocessors) {
+  const int32_t own_tokens = pass == Pass::kKeyGradients ? p.keys : p.queries;
+  const int teams = p.kept.pattern.kept.block_size() > kUnit && own_tokens > kUnit ? 1 : kConsumers;
+  const int heads = heads_per_tile(p, pass);
+  const int tile_tokens = kConsumers / teams * kUnit / heads;
+  const int parts =
+      count_parts(p, pass, TileGrid(p, pass, tile_tokens, heads).tiles, int64_t{multiprocessors} * teams);
+  const TileGrid grid(p, pass, tile_tokens, heads, parts);
+  return {teams, grid, static_cast<int>(lesser<int64_t>(grid.tiles, multiprocessors))};
+}
+
+}  // namespace brickwork::cuda::sm90
