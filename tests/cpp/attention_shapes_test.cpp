@@ -217,8 +217,8 @@ TEST_P(AttentionShapes, FewLongLines) {
     AttentionCase test{
         .dtype = i % 3 == 0 ? kHalf : kBFloat, .block = 16 << i / 2 % 4, .batches = 2, .heads = 2};
     test.key_heads = 1 + random.below(2);
-    test.queries = i % 2 == 0 ? 77 : 1900;
-    test.keys = i % 2 == 0 ? 1900 : 77;
+    test.queries = i % 2 == 0 ? 77 : 2100;
+    test.keys = i % 2 == 0 ? 2100 : 77;
     test.dim = on_gpu() && i >= 8 ? 128 : 20;
     test.value_dim = 40;
     test.density = 0.8;

@@ -182,12 +182,17 @@ class AttentionConsumer {
   /// Writes each row times its factor, and zeros past the length.
   __device__ __forceinline__ void store(const HeadTensor& to, int32_t width, const OwnCell& own,
                                         const Sums& sums, const float (&factors)[2]) const {
+    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
     const int32_t first = own.tile.first_token;
-    const int32_t tokens = Config::kByKeys ? params.problem.keys : params.problem.queries;
     const int lane = unhoisted_lane();
+    const int32_t rows_left =
+        (Config::kByKeys ? params.problem.keys : params.problem.queries) - first - lane / 8;
+    const int32_t live_rows_left = own.live_end - first - lane / 8;
     char* transit = channels.memory().transit[group * kGroupWarps + cell];
     T* rows = to.at<T>(own.result(params.problem).batch, own.tile.head, first + lane / 8, lane % 8 * 8);
-    float poison[4] = {};
+    const int64_t pitch = to.row_pitch();
+    // Stays 0 while the row is finite.
+    Pair poison[4] = {};
 #pragma unroll
     for (int panel = 0; panel < Config::kPanels; ++panel) {
       __syncwarp();
@@ -195,30 +200,30 @@ class AttentionConsumer {
       for (int slice = 0; slice < 4; ++slice) {
         float square[kSquareSums];
 #pragma unroll
-        for (int i = 0; i < kSquareSums; ++i) {
-          poison[i % 4] += square[i] = sums[(4 * panel + slice) * kSquareSums + i] * factors[row_slot(i)];
-        }
+        for (int i = 0; i < kSquareSums; ++i)
+          square[i] = sums[(4 * panel + slice) * kSquareSums + i] * factors[row_slot(i)];
         uint32_t q[4];
         round_square<T>(square, q);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) poison[i] = __hfma2(bits_as<Pair>(q[i]), bits_as<Pair>(0U), poison[i]);
         cute::SM90_U32x4_STSM_N::copy(
             q[0], q[1], q[2], q[3],
             vector_at(transit + lane % kCellTokens * kRowBytes, lane, 2 * slice + lane / kCellTokens));
       }
       __syncwarp();
+      const bool is_inside = panel * kUnit + lane % 8 * 8 < width;
+      T* target = rows + to.column_offset(panel * kUnit);
 #pragma unroll
-      for (int step = 0; step < kCellTokens; step += 4) {
+      for (int step = 0; step < kCellTokens; step += 4, target += 4 * pitch) {
         const int row = step + lane / 8;
         const uint4 vector = reinterpret_cast<uint4&>(vector_at(transit + row * kRowBytes, row, lane % 8));
-        if (first + row < tokens && panel * kUnit + lane % 8 * 8 < width) {
-          *reinterpret_cast<uint4*>(rows + step * to.row_pitch() + to.column_offset(panel * kUnit)) =
-              first + row < own.live_end ? vector : uint4{};
-        }
+        store_if(is_inside && step < rows_left, target, step < live_rows_left ? vector : uint4{});
       }
     }
 #pragma unroll
     for (int slot = 0; slot < 2; ++slot) {
-      if (!isfinite(poison[2 * slot] + poison[2 * slot + 1]) && first + row_at(slot) < own.live_end)
-        request_repair(params);
+      const uint32_t bits = bits_as<uint32_t>(poison[slot]) | bits_as<uint32_t>(poison[slot + 2]);
+      if (bits != 0 && first + row_at(slot) < own.live_end) request_repair(params);
     }
   }
 
@@ -233,6 +238,13 @@ class AttentionConsumer {
   /// This warp's cell among those of its head.
   __device__ int own_bit() const {
     return (member * kGroupWarps + cell) & (params.schedule.grid.tile_tokens / kCellTokens - 1);
+  }
+
+  /// Never a branch.
+  __device__ __forceinline__ static void store_if(bool condition, T* to, uint4 vector) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+                     int{condition}),
+                 "l"(to), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w));
   }
 
   /// Keeps the addresses of code that runs once per tile from taking up registers throughout.

@@ -17,6 +17,9 @@ class Loader {
       : params_(params), channels_(memory, params.schedule.teams, team), team_(team) {}
 
   __device__ void run() {
+    if (lane_id() < Config::kOwnTensors) cute::prefetch_tma_descriptor(&params_.own[lane_id()].map);
+    if (lane_id() < 2) cute::prefetch_tma_descriptor(&params_.steps[lane_id()].map);
+    __syncwarp();
     Step previous{Message::kStop};
     for (;;) {
       Barrier::wait(&channels_.message_barriers().full, channels_.message_phase());

@@ -19,22 +19,19 @@ int heads_per_tile(const AttentionProblem& p, Pass pass) {
   return heads;
 }
 
-/// A few long tiles are cut into enough parts to occupy every team, and very long ones to even out their
-/// rounds.
-int count_parts(const AttentionProblem& p, Pass pass, int64_t tiles, int64_t workers) {
+/// A few long tiles are cut into enough parts to occupy every team, and very long ones to even out a few
+/// rounds. The count of blocks plays no part, so that results are the same for layouts that lack one.
+int count_parts(int32_t streamed_tokens, int64_t tiles, int64_t workers) {
   constexpr int64_t kMaxParts = 64;
-  constexpr int64_t kShortestSteps = 4;
-  constexpr int64_t kLongSteps = 24;
-  constexpr int64_t kRounds = 3;
-  const Operand& layout = p.kept.pattern.kept;
-  const bool by_keys = pass == Pass::kKeyGradients;
-  const int64_t lines = layout.index.source_batches * (by_keys ? layout.index.cols : layout.index.rows).lines;
-  const int64_t steps =
-      lesser<int64_t>((layout.index.source_nnz << layout.block_shift) / lines, by_keys ? p.queries : p.keys) /
-      kUnit;
-  return static_cast<int>(clamped<int64_t>(greater(lesser(workers / tiles, steps / kShortestSteps),
-                                                   lesser(kRounds * workers / tiles, steps / kLongSteps)),
-                                           1, kMaxParts));
+  constexpr int64_t kShortestTokens = 512;
+  constexpr int64_t kLongTokens = 8192;
+  for (int64_t rounds = 3; rounds > 1; --rounds) {
+    const int64_t parts = rounds * workers / tiles;
+    if (parts > 1 && parts <= lesser(streamed_tokens / kLongTokens, kMaxParts))
+      return static_cast<int>(parts);
+  }
+  return static_cast<int>(
+      clamped<int64_t>(lesser(workers / tiles, streamed_tokens / kShortestTokens), 1, kMaxParts));
 }
 
 }  // namespace
@@ -55,7 +52,8 @@ TileSchedule plan_attention(const AttentionProblem& p, Pass pass, int multiproce
   const int heads = heads_per_tile(p, pass);
   const int tile_tokens = kConsumers / teams * kUnit / heads;
   const int parts =
-      count_parts(p, pass, TileGrid(p, pass, tile_tokens, heads).tiles, int64_t{multiprocessors} * teams);
+      count_parts(pass == Pass::kKeyGradients ? p.queries : p.keys,
+                  TileGrid(p, pass, tile_tokens, heads).tiles, int64_t{multiprocessors} * teams);
   const TileGrid grid(p, pass, tile_tokens, heads, parts);
   return {teams, grid, static_cast<int>(lesser<int64_t>(grid.tiles, multiprocessors))};
 }
