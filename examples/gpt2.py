@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import brickwork as bw
 
-# A model that was trained on whole contexts leans on its first tokens, and fails under a window without them.
+# A model that was trained on whole contexts leans on its first tokens, so the window keeps them.
 FIRST_TOKENS = 4
 
 
