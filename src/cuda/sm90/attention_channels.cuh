@@ -33,7 +33,8 @@ struct AttentionConfig {
   static constexpr int kOwnTensors = own_tensors(kPass);
   static constexpr int kPanels = kDim / kUnit;
   static constexpr int kSlotBytes = kPanels * kPanelBytes;
-  static constexpr int kSlotPairs = 12 / kPanels;
+  static constexpr int kConsumers = count_consumers(kPass, kDim);
+  static constexpr int kSlotPairs = kConsumers == 3 ? 9 : 12 / kPanels;
   static constexpr int kStages = kSlotPairs - (kByKeys ? kConsumers : 0);
 
   /// For the own queries of a team.
@@ -84,13 +85,13 @@ struct AttentionMemory {
   /// The stages, and then each consumer's own keys and values.
   alignas(kStageAlignment) char slots[Config::kSlotPairs][2][Config::kSlotBytes];
   /// Where a warp's results turn from the accumulator's layout into rows.
-  char transit[kConsumers * kGroupWarps][kCellTokens * kRowBytes];
-  Attachment attachments[kConsumers][kMessages];
-  Message messages[kConsumers][kMessages];
-  BarrierPair message_barriers[kConsumers][kMessages];
+  char transit[Config::kConsumers * kGroupWarps][kCellTokens * kRowBytes];
+  Attachment attachments[Config::kConsumers][kMessages];
+  Message messages[Config::kConsumers][kMessages];
+  BarrierPair message_barriers[Config::kConsumers][kMessages];
   BarrierPair slot_barriers[Config::kSlotPairs];
   /// Where a loader waits for a stage that it must mend before it hands it on.
-  BarrierPair mending_barriers[kConsumers];
+  BarrierPair mending_barriers[Config::kConsumers];
 };
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
@@ -122,15 +123,15 @@ class Channels {
 
   /// For the whole thread block.
   __device__ static void initialise(Memory& memory, int teams) {
-    const int team_warps = kConsumers / teams * kGroupWarps;
+    const int team_warps = Config::kConsumers / teams * kGroupWarps;
     const auto start = [](BarrierPair* pairs, int count, int readers) {
       if (threadIdx.x >= count) return;
       Barrier::init(&pairs[threadIdx.x].full, 1);
       Barrier::init(&pairs[threadIdx.x].empty, readers);
     };
-    start(memory.message_barriers[0], kConsumers * kMessages, team_warps + 1);
+    start(memory.message_barriers[0], Config::kConsumers * kMessages, team_warps + 1);
     start(memory.slot_barriers, Config::kSlotPairs, threadIdx.x < Config::kStages ? team_warps : kGroupWarps);
-    start(memory.mending_barriers, kConsumers, 1);
+    start(memory.mending_barriers, Config::kConsumers, 1);
     cutlass::arch::fence_barrier_init();
     __syncthreads();
   }
@@ -138,8 +139,9 @@ class Channels {
   __device__ Channels(Memory& memory, int teams, int team)
       : memory_(memory),
         team_(team),
-        first_stage_(team * (Config::kStages / kConsumers)),
-        last_stage_(teams == 1 ? Config::kStages - 1 : first_stage_ + Config::kStages / kConsumers - 1),
+        first_stage_(team * (Config::kStages / Config::kConsumers)),
+        last_stage_(teams == 1 ? Config::kStages - 1
+                               : first_stage_ + Config::kStages / Config::kConsumers - 1),
         stage_(first_stage_) {}
 
   __device__ Memory& memory() const { return memory_; }

@@ -9,20 +9,54 @@
 namespace brickwork::cuda::sm90 {
 
 /// The running softmax of a lane's two rows, with exponents to base 2.
+///
+/// Most steps keep the shifts, and so need no maximum. Only if a lane's weights come out too large is the
+/// step done again. A weight that dwarfs all before it therefore still comes out as exactly 1.
 struct RunningSoftmax {
   static constexpr float kNoShift = -FLT_MAX;
-  /// A shift may lag this far behind its row's maximum, which spares most rescaling. A weight that dominates
-  /// its row still comes out as exactly 1.
-  static constexpr float kSlack = 2;
+  /// A little more than a lane's weights in a row add up to if none is above 1.
+  static constexpr float kLargestSum = 20;
 
   float shifts[2] = {kNoShift, kNoShift};
   /// Over this lane's columns.
   float sums[2] = {};
 
-  /// Turns scores into weights. Returns whether earlier results must be multiplied by `factors`.
+  /// Turns scores into rounded weights. Returns whether earlier results must be multiplied by `factors`.
+  template <class T, int kCount>
+  __device__ __forceinline__ bool add(const float (&scores)[kCount], PresentCells present, float scale,
+                                      uint32_t (&weights)[kCount / 2], float (&factors)[2]) {
+    float added[2];
+    weigh<T>(scores, present, scale, weights, added);
+    const bool rescales = __any_sync(kAllLanes, fmaxf(added[0], added[1]) > kLargestSum);
+    if (rescales) [[unlikely]] {
+      follow_maximum(scores, present, scale, factors);
+      weigh<T>(scores, present, scale, weights, added);
+    }
+    sums[0] += added[0];
+    sums[1] += added[1];
+    return rescales;
+  }
+
+ private:
+  template <class T, int kCount>
+  __device__ __forceinline__ void weigh(const float (&scores)[kCount], PresentCells present, float scale,
+                                        uint32_t (&weights)[kCount / 2], float (&added)[2]) const {
+#pragma unroll
+    for (int cell = 0; cell < kCount / kSquareSums; ++cell) {
+      float square[kSquareSums];
+#pragma unroll
+      for (int i = 0; i < kSquareSums; ++i) {
+        const int score = cell * kSquareSums + i;
+        square[i] = power_of_two(fmaf(scores[score], scale, present.or_dropped(score, -shifts[row_slot(i)])));
+        added[row_slot(i)] = cell == 0 && i % 2 + i / 4 == 0 ? square[i] : added[row_slot(i)] + square[i];
+      }
+      round_square<T>(square, weights + 4 * cell);
+    }
+  }
+
   template <int kCount>
-  __device__ __forceinline__ bool add(float (&scores)[kCount], PresentCells present, float scale,
-                                      float (&factors)[2]) {
+  __device__ __forceinline__ void follow_maximum(const float (&scores)[kCount], PresentCells present,
+                                                 float scale, float (&factors)[2]) {
     float tops[2] = {-INFINITY, -INFINITY};
 #pragma unroll
     for (int i = 0; i < kCount / 4; ++i) {
@@ -30,23 +64,13 @@ struct RunningSoftmax {
       const float top = fmaxf(fmaxf(first[0], first[1]), fmaxf(first[4], first[5]));
       if (present.has(i / 2)) tops[i % 2] = fmaxf(tops[i % 2], top);
     }
-    const bool rescales = __any_sync(
-        kAllLanes, fmaxf(fmaf(tops[0], scale, -shifts[0]), fmaf(tops[1], scale, -shifts[1])) > kSlack);
-    if (rescales) [[unlikely]] {
 #pragma unroll
-      for (int slot = 0; slot < 2; ++slot) {
-        const float top = fmaxf(shifts[slot], row_max(tops[slot]) * scale);
-        factors[slot] = power_of_two(shifts[slot] - top);
-        shifts[slot] = top;
-        sums[slot] *= factors[slot];
-      }
+    for (int slot = 0; slot < 2; ++slot) {
+      const float top = fmaxf(shifts[slot], row_max(tops[slot]) * scale);
+      factors[slot] = power_of_two(shifts[slot] - top);
+      shifts[slot] = top;
+      sums[slot] *= factors[slot];
     }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      sums[row_slot(i)] += scores[i] =
-          power_of_two(fmaf(scores[i], scale, present.or_dropped(i, -shifts[row_slot(i)])));
-    }
-    return rescales;
   }
 };
 
@@ -115,13 +139,18 @@ __device__ __forceinline__ void attend(AttentionConsumer<Config>& consumer) {
     cute::warpgroup_wait<1>();
     pin(scores);
     float factors[2];
-    const bool rescales = softmax.add(scores, present, consumer.params.scale, factors);
-    consumer.complete(softmax.sums);
+    typename Consumer::Weights next_weights;
+    const bool rescales = softmax.template add<typename Config::T>(scores, present, consumer.params.scale,
+                                                                   next_weights, factors);
 
     cute::warpgroup_wait<0>();
     pin(out);
     channels.finish_step();
-    Consumer::round(weights, scores);
+    // Not a plain copy, which ptxas would merge with the registers that the product was still reading.
+    uint32_t unless_stopping = (special.bits & Message::kStop) / Message::kStop - 1;
+    asm("" : "+r"(unless_stopping));
+#pragma unroll
+    for (int i = 0; i < Consumer::kScores / 2; ++i) weights[i] = next_weights[i] & unless_stopping;
     if (rescales || special.has(Message::kFirst | Message::kStop | Message::kDropsOut)) [[unlikely]] {
       if (special.has(Message::kDropsOut)) {
 #pragma unroll

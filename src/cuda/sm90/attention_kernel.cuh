@@ -1,5 +1,5 @@
-// The persistent Hopper attention kernel: two consumer warpgroups, and a third that holds each team's planner
-// and loader.
+// The persistent Hopper attention kernel: the consumer warpgroups, and after them each team's planner and
+// loader.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -11,14 +11,23 @@
 
 namespace brickwork::cuda::sm90 {
 
-constexpr int kAttentionThreads = (kConsumers + 1) * kWarpgroupThreads;
+template <class Config>
+struct WarpBudget {
+  static constexpr int kHelperGroups = (2 * Config::kConsumers + kGroupWarps - 1) / kGroupWarps;
+  static constexpr int kGroups = Config::kConsumers + kHelperGroups;
+  static constexpr int kThreads = kGroups * kWarpgroupThreads;
+  static constexpr int kConsumerRegisters = Config::kConsumers == 3           ? 136
+                                            : Config::kDim == kUnit           ? 208
+                                            : Config::kPass == Pass::kForward ? 224
+                                                                              : 232;
+  /// What is left of the registers that the thread block starts with, which come in eights.
+  static constexpr int kHelperRegisters =
+      (64 / kGroups * 8 * kGroups - Config::kConsumers * kConsumerRegisters) / kHelperGroups / 8 * 8;
+};
 
 template <class Config>
-__global__ void __launch_bounds__(kAttentionThreads, 1)
+__global__ void __launch_bounds__(WarpBudget<Config>::kThreads, 1)
     attention_kernel(const __grid_constant__ AttentionParams params) {
-  constexpr int kConsumerRegisters =
-      Config::kDim > kUnit ? (Config::kPass == Pass::kForward ? 224 : 232) : 208;
-  constexpr int kHelperRegisters = 504 - kConsumers * kConsumerRegisters;
   extern __shared__ __align__(kStageAlignment) char shared[];
   auto& memory = *reinterpret_cast<AttentionMemory<Config>*>(shared);
   Channels<Config>::initialise(memory, params.schedule.teams);
@@ -26,15 +35,15 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
   if constexpr (Config::kByKeys) wait_for_previous_kernel();
   allow_next_kernel();
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarpSize));
-  if (warp < kConsumers * kGroupWarps) {
-    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+  if (warp < Config::kConsumers * kGroupWarps) {
+    cutlass::arch::warpgroup_reg_alloc<WarpBudget<Config>::kConsumerRegisters>();
     AttentionConsumer<Config> consumer(params, memory, warp);
     if constexpr (Config::kPass == Pass::kForward) attend(consumer);
     if constexpr (Config::kPass == Pass::kQueryGradient) differentiate_queries(consumer);
     if constexpr (Config::kPass == Pass::kKeyGradients) differentiate_keys(consumer);
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
-    const int team = warp % kGroupWarps / 2;
+    cutlass::arch::warpgroup_reg_dealloc<WarpBudget<Config>::kHelperRegisters>();
+    const int team = (warp - Config::kConsumers * kGroupWarps) / 2;
     if (team >= params.schedule.teams) return;
     if (warp % 2 == 0) {
       Planner<Config>(params, memory, team).run();
@@ -52,8 +61,8 @@ void launch_attention(const Queue& queue, Pass pass, const AttentionParams& para
     constexpr int kBytes = sizeof(AttentionMemory<Config>);
     static_assert(kBytes <= shared_budget(1));
     allow_shared_memory<attention_kernel<Config>>(queue, kBytes);
-    launch_early<attention_kernel<Config>>(queue, params.schedule.thread_blocks, kAttentionThreads, kBytes,
-                                           params);
+    launch_early<attention_kernel<Config>>(queue, params.schedule.thread_blocks, WarpBudget<Config>::kThreads,
+                                           kBytes, params);
   });
 }
 

@@ -76,7 +76,7 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_own_queries(const Tile& tile) {
-    const int slots = Config::kOwnTensors * (params_.schedule.teams == 1 ? kConsumers : 1);
+    const int slots = Config::kOwnTensors * (params_.schedule.teams == 1 ? Config::kConsumers : 1);
 #pragma unroll 1
     for (int slot = 0; slot < slots; ++slot) {
       BarrierPair& barriers = channels_.stage_barriers();

@@ -10,8 +10,10 @@
 namespace brickwork::cuda::sm90 {
 
 constexpr int kMaxDim = 128;
-/// Consumer warpgroups in a thread block. Each owns kUnit tokens, and a step streams as many.
-constexpr int kConsumers = 2;
+
+/// Consumer warpgroups in a thread block. Each owns kUnit tokens, and a step streams as many. At small head
+/// dimensions the softmax outweighs the products, and registers allow a third to hide it.
+constexpr int count_consumers(Pass pass, int dim) { return pass == Pass::kForward && dim <= kUnit ? 3 : 2; }
 constexpr int kStepCells = kUnit / kCellTokens;
 
 /// As listed in AttentionParams::own.
@@ -42,7 +44,7 @@ struct alignas(16) CellTerms {
 
 /// How the tiles of a pass reach the teams.
 struct TileSchedule {
-  /// In a thread block. A team works on one tile: either each consumer has its own, or both share one and its
+  /// In a thread block. A team works on one tile: either each consumer has its own, or two share one and its
   /// loads.
   int teams;
   TileGrid grid;

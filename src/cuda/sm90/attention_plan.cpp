@@ -48,9 +48,11 @@ bool can_attend(const AttentionProblem& p) {
 
 TileSchedule plan_attention(const AttentionProblem& p, Pass pass, int multiprocessors) {
   const int32_t own_tokens = pass == Pass::kKeyGradients ? p.keys : p.queries;
-  const int teams = p.kept.pattern.kept.block_size() > kUnit && own_tokens > kUnit ? 1 : kConsumers;
+  const int consumers = count_consumers(pass, greater(p.dim, p.value_dim));
+  const int teams =
+      consumers == 2 && p.kept.pattern.kept.block_size() > kUnit && own_tokens > kUnit ? 1 : consumers;
   const int heads = heads_per_tile(p, pass);
-  const int tile_tokens = kConsumers / teams * kUnit / heads;
+  const int tile_tokens = consumers / teams * kUnit / heads;
   const int parts =
       count_parts(pass == Pass::kKeyGradients ? p.queries : p.keys,
                   TileGrid(p, pass, tile_tokens, heads).tiles, int64_t{multiprocessors} * teams);

@@ -146,8 +146,8 @@ class Planner {
 
   /// A lane takes a pair of cells, or half of one if the team has a single consumer.
   __device__ __forceinline__ void write_masks(const Walker& walker) const {
-    const int own_cell =
-        lane_id() / kStepCells % (params_.schedule.teams == 1 ? kConsumers * kGroupWarps : kGroupWarps);
+    const int own_cell = lane_id() / kStepCells %
+                         (params_.schedule.teams == 1 ? Config::kConsumers * kGroupWarps : kGroupWarps);
     const int32_t streamed = of_step(walker, walker.cell().token);
     if ((of_step(walker, walker.cell().cut) >> own_cell & 1U) == 0) return;
     const int32_t own = walker.range().own_begin + own_cell * kCellTokens;
