@@ -2,15 +2,8 @@
 // cannot foresee, so the number of misses in flight sets the pace.
 #pragma once
 
-#include <cstring>
-
-#include "core/operand.h"
 #include "cpu/lagging_queue.h"
-#include "cpu/rectangles.h"
-
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
+#include "cpu/streaming.h"
 
 namespace brickwork::cpu {
 
@@ -30,8 +23,7 @@ class BlockPicker {
       : rows_(out.block_size()),
         width_(rows_ * bytes),
         from_stride_(x.row_stride * bytes),
-        streams_(out.index.nnz() * rows_ * width_ >= kStreamingBytes &&
-                 (reinterpret_cast<std::uintptr_t>(out.data) | out.block_stride * bytes) % kPiece == 0) {}
+        streams_(should_stream(out, bytes)) {}
 
   /// About a hundred rows: fewer do not cover the wait for memory, and more push each other out of L2.
   int64_t lag() const { return greater<int64_t>(int64_t{kMaxLag} * 16 / rows_, 1); }
@@ -48,37 +40,14 @@ class BlockPicker {
     if (width_ == kMaxWidth) copy.template operator()<kMaxWidth>();
   }
 
-  /// Must follow the last copy.
-  void fence() const {
-#ifdef __SSE2__
-    if (streams_) _mm_sfence();
-#endif
-  }
-
  private:
-  static constexpr int kPiece = 16;
-  /// An output this large bypasses the caches, so that its lines are not fetched only to be overwritten.
-  static constexpr int64_t kStreamingBytes = 8 << 20;
-
-  template <bool kStreams>
-  static void copy_piece(const std::byte* from, std::byte* to) {
-#ifdef __SSE2__
-    if constexpr (kStreams) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to),
-                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
-      return;
-    }
-#endif
-    std::memcpy(to, from, kPiece);
-  }
-
   template <int kWidth, bool kStreams>
   void copy_block(const BlockMove block, const std::byte* later) const {
     const int64_t rows = rows_;
     const int64_t stride = from_stride_;
     for (int64_t row = 0; row < rows; ++row) {
 #pragma GCC unroll 32
-      for (int at = 0; at < kWidth; at += kPiece) {
+      for (int at = 0; at < kWidth; at += kMoveBytes) {
         if (at % kCacheLine == 0) __builtin_prefetch(later + row * stride + at, 0, 1);
         copy_piece<kStreams>(block.from + row * stride + at, block.to + row * kWidth + at);
       }

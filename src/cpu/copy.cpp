@@ -6,9 +6,9 @@
 
 #include "cpu/backend.h"
 #include "cpu/block_picker.h"
+#include "cpu/block_transposer.h"
 #include "cpu/lagging_queue.h"
 #include "cpu/rectangles.h"
-#include "cpu/small_transposer.h"
 #include "cpu/stored_blocks.h"
 #include "cpu/tasks.h"
 
@@ -144,8 +144,9 @@ class Copier {
     const bool picks = BlockPicker::serves(x_, out_, kBytes);
     const BlockPicker picker(x_, out_, kBytes);
     LaggingQueue<BlockPicker> picked(picker, picker.lag());
-    const bool transposes = SmallTransposer<kBytes>::serves(x_, out_);
-    LaggingQueue<SmallTransposer<kBytes>> transposed;
+    const bool transposes = BlockTransposer<kBytes>::serves(x_, out_);
+    const BlockTransposer<kBytes> transposer(out_);
+    LaggingQueue<BlockTransposer<kBytes>> transposed(transposer, transposer.lag());
     StoredBlocks blocks(out_);
     for (int64_t band = first; band < last; ++band) {
       const StoredBlock block = blocks.at(band >> band_shift);
@@ -165,8 +166,8 @@ class Copier {
       if (rows > 0) write_tiles(x_.matrix(block.batch), row, col, to, rows, cols, pipeline);
     }
     picked.finish();
-    picker.fence();
     transposed.finish();
+    if (should_stream(out_, kBytes) && (picks || size > 16)) finish_streaming();
     pipeline.finish();
   }
 

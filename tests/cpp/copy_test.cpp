@@ -48,6 +48,18 @@ TEST_P(Copy, BlocksIntoALargeOutput) {
   }
 }
 
+TEST_P(Copy, TransposedBlocksIntoALargeOutput) {
+  // Copies have no tiers on a CPU, and these are slow to check.
+  if (!device().is_cuda() && GetParam().name != "baseline") GTEST_SKIP();
+  for (const DType dtype : kOneTypePerSize) {
+    for (const int block : {32, 64, 128}) {
+      const Storage out{.block = block, .density = 1};
+      const Storage x{.block = block, .transposed = true, .density = 0.9};
+      check({.shape = {1030, 8192 / element_size(dtype)}, .dtype = dtype, .x = x, .out = out});
+    }
+  }
+}
+
 TEST_P(Copy, TinyAndEmptySizes) {
   for (const Dims& shape :
        {Dims{1, 1}, Dims{1, 37}, Dims{37, 1}, Dims{3, 5}, Dims{0, 20}, Dims{20, 0}, Dims{0, 20, 20}}) {
