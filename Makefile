@@ -3,6 +3,9 @@
 #   make test         runs the C++ and Python tests on every kernel tier of this machine; ARGS go to pytest
 #   make benchmark    times the kernels; ARGS="--help" lists the options
 #   make lint         runs the formatters' checks and the linters
+# Slow checks, which docs/packaging.md describes with what else they need:
+#   make test-installs    installs the wheel, the sdist and the last commit, and uses each
+#   make test-aarch64     builds the CPU code for aarch64 and runs its C++ tests under qemu
 # The variable CMAKE_ARGS passes options to CMake.
 
 PYTHON ?= python3
@@ -17,7 +20,7 @@ requirements = "$(BIN)/python" -c "import tomllib; p = tomllib.load(open('pyproj
 INSTALL := $(PIP) install --verbose --no-build-isolation --no-deps --editable . --config-settings build-dir=$(BUILD)
 SOURCES = git ls-files -z --cached --others --exclude-standard
 
-.PHONY: demo test benchmark lint install install-with-tests
+.PHONY: demo test benchmark lint test-installs test-aarch64 install install-with-tests
 
 demo: install
 	"$(BIN)/python" examples/train_lm.py $(ARGS)
@@ -35,6 +38,14 @@ lint: .venv/lint.txt install-with-tests
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
 	.ci/clang-tidy $(BUILD)
+
+test-installs:
+	$(PYTHON) tests/installs.py $(ARGS)
+
+test-aarch64:
+	cmake -S . -B build/aarch64 --toolchain cmake/aarch64-linux-gnu.cmake -DBRICKWORK_CUDA=OFF -DBRICKWORK_WERROR=ON $(CMAKE_ARGS)
+	cmake --build build/aarch64 --parallel $(or $(CMAKE_BUILD_PARALLEL_LEVEL),$(shell nproc))
+	ctest --test-dir build/aarch64 --output-on-failure --no-tests=error
 
 install: .venv/requirements.txt
 	$(INSTALL)
