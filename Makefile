@@ -43,7 +43,7 @@ test-installs:
 	$(PYTHON) tests/installs.py $(ARGS)
 
 test-aarch64:
-	cmake -S . -B build/aarch64 --toolchain cmake/aarch64-linux-gnu.cmake -DBRICKWORK_CUDA=OFF -DBRICKWORK_WERROR=ON $(CMAKE_ARGS)
+	cmake -S . -B build/aarch64 --toolchain cmake/aarch64-linux-gnu.cmake -DBRICKWORK_WERROR=ON $(CMAKE_ARGS) -DBRICKWORK_CUDA=OFF
 	cmake --build build/aarch64 --parallel $(or $(CMAKE_BUILD_PARALLEL_LEVEL),$(shell nproc))
 	ctest --test-dir build/aarch64 --output-on-failure --no-tests=error
 
