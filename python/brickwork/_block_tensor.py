@@ -93,9 +93,6 @@ class BlockTensor:
     @staticmethod
     def _wrap(stored: Tensor, layout: Layout, transposed: bool = False) -> BlockTensor:
         """The constructor without its checks of shape and device."""
-        # A module's layout may come from an altered pickle, and the kernels trust any object's index.
-        if not isinstance(layout, Layout):
-            raise wrong_type("BlockTensor", "layout", layout, "a Layout")
         result = object.__new__(BlockTensor)
         result._assign(stored, layout, transposed)
         return result

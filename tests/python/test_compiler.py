@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import brickwork as bw
 from attention_reference import Case, with_every_feature
+from brickwork._primitives.exclusions import pattern_without
 from reference import random_grid
 
 
@@ -99,6 +100,7 @@ def test_every_operator_passes_opcheck_with_gradients(device):
         s = bw.scatter(bw.gather(s * bw.sum(s, -1, True), -1, index), -1, index, layout)
         loss = (bw.repeat(s, 1, 1, 1) @ x.mT).sum() * layout.grid.sum()
         (loss + case.run(return_lse=True)[0].sum()).backward()
+        pattern_without(layout, index.values > 9, layout, layout)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("brickwork::")}
     assert {operator.name() for operator in mode.arguments} == registered
     for operator, arguments in mode.arguments.items():

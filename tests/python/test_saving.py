@@ -328,9 +328,9 @@ def test_an_altered_pickle_is_refused(message):
         through_torch(ALTERED_PICKLES[message]())
 
 
-def test_a_layer_with_a_forged_layout_runs_no_kernel():
+def test_a_layer_with_a_forged_layout_is_refused():
     with pytest.raises(TypeError, match="layout is of type OrderedDict"):
-        through_torch(Altered(bw.nn.SparseLinear(FULL), layout=look_alike(FULL)))(torch.ones(70))
+        through_torch(Altered(bw.nn.SparseLinear(FULL), layout=look_alike(FULL)))
 
 
 def test_a_state_dict_that_claims_a_huge_grid_is_refused():

@@ -189,6 +189,11 @@ class SparseLinear(torch.nn.Module):
             f"density={self.layout.density:.3g}"
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An altered pickle may hold any object here, and the kernels would trust its index.
+        check_type(_OP, "layout", state.get("layout"), Layout)
+        super().__setstate__(state)
+
     def _place(self, layout: Layout) -> None:
         """Sets the layout, beside the values unless they are on meta, where an index would be lost."""
         self.layout = layout if self.values.is_meta else layout.to(self.values.device)
