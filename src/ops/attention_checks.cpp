@@ -1,5 +1,7 @@
 #include "ops/attention_checks.h"
 
+#include <cmath>
+
 #include "core/attention_problem.h"
 #include "ops/checks.h"
 
@@ -27,7 +29,7 @@ class AttentionChecks {
       fail(op_, "relative has ", in_.relative.size(), " terms, expected at most ", RelativeTerm::kMaxCount);
     }
     for (const RelativeTerm& term : in_.relative) relative(term);
-    if (!(in_.dropout >= 0 && in_.dropout <= 1)) {
+    if (std::isnan(in_.dropout) || in_.dropout < 0 || in_.dropout > 1) {
       fail(op_, "the dropout probability is ", in_.dropout, ", expected 0 to 1");
     }
     if (in_.seed_offset) {
