@@ -20,8 +20,14 @@ __device__ inline uint16_t float_to_half(float value) {
 }
 #define BW_STEP __device__
 #else
-inline float half_to_float(uint16_t bits) { return static_cast<float>(std::bit_cast<_Float16>(bits)); }
-inline uint16_t float_to_half(float value) { return std::bit_cast<uint16_t>(static_cast<_Float16>(value)); }
+#ifdef __aarch64__
+// GCC has _Float16 there only from version 13 on.
+using HostHalf = __fp16;
+#else
+using HostHalf = _Float16;
+#endif
+inline float half_to_float(uint16_t bits) { return static_cast<float>(std::bit_cast<HostHalf>(bits)); }
+inline uint16_t float_to_half(float value) { return std::bit_cast<uint16_t>(static_cast<HostHalf>(value)); }
 #define BW_STEP
 #endif
 

@@ -1,10 +1,5 @@
 #include "ops/score_terms.h"
 
-// On aarch64, C++ has this type under its standard name only from GCC 13 on.
-#if defined(__aarch64__) && !defined(__clang__) && __GNUC__ < 13
-using _Float16 = __fp16;
-#endif
-
 #include "core/attention_steps.h"
 #include "core/shapes.h"
 #include "ops/attention_checks.h"
