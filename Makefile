@@ -36,8 +36,8 @@ lint: .venv/lint.txt install-with-tests
 	$(SOURCES) '*.h' '*.cpp' '*.cuh' '*.cu' | xargs -0 "$(BIN)/clang-format" --dry-run --Werror
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
-	"$(BIN)/mypy"
-	.ci/clang-tidy $(BUILD)
+	nice -n 19 "$(BIN)/mypy"
+	nice -n 19 .ci/clang-tidy $(BUILD)
 
 test-installs:
 	$(PYTHON) tests/installs.py $(ARGS)
