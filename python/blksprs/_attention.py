@@ -64,18 +64,18 @@ def attend(
     layouts = plan.by_role
     blocks, pattern = layouts["attention"], None
     if bias is not None:
-        bias = _read_scores(bias, FLOATS, layouts["bias"])
+        bias = _read_scores(bias, FLOATS, layouts["bias"], "attention_bias")
     if lengths is not None:
         lengths = _read_lengths(plan, lengths, blocks)
     if mask is not None:
-        excluded = _read_scores(mask, _MASKS, layouts["mask"])
+        excluded = _read_scores(mask, _MASKS, layouts["mask"], "attention_mask")
         if excluded.dtype != torch.bool:
             _validate_once(plan, "mask", mask, lambda: _checks.check_binary(excluded))
         if layouts["partial"].nnz > 0:
             pattern = pattern_without(blocks, excluded, layouts["mask"], layouts["partial"])
 
     in_panels = block_size == _PANEL and q.is_cuda and read_terms is None and plan.has_full_tensors
-    q, k, v = (_dense(x, layouts[role], in_panels) for x, role in ((q, "q"), (k, "k"), (v, "v")))
+    q, k, v = (_dense(x, layouts[role], role, in_panels) for x, role in ((q, "q"), (k, "k"), (v, "v")))
     tables, indices, bounds = Terms() if read_terms is None else read_terms(q, k)
     layout, causal = blocks if pattern is None else None, lengths is not None
     options = Options(layout, pattern, layouts.get("bias"), False, bounds, causal, scale, 0.0, in_panels)
@@ -104,10 +104,10 @@ def _check_grids_given(grids: Grids, **optional: Tensor | None) -> None:
             raise ValueError(f"attention_{role} and sparsity_layout_{role} must be provided together")
 
 
-def _read_scores(given: Tensor, dtypes: Dtypes, layout: Layout) -> Tensor:
+def _read_scores(given: Tensor, dtypes: Dtypes, layout: Layout, name: str) -> Tensor:
     values = read_data(given, dtypes)
     _checks.check_on_device((values,), layout.device)
-    check_values(values, layout)
+    check_values(values, layout, name)
     return values
 
 
@@ -149,8 +149,8 @@ def _lies_like_dense(layout: Layout) -> bool:
     return cols == layout._block_size and layout.nnz * cols == batch * rows
 
 
-def _dense(values: Tensor, layout: Layout, in_panels: bool) -> Tensor:
-    check_values(values, layout)
+def _dense(values: Tensor, layout: Layout, name: str, in_panels: bool) -> Tensor:
+    check_values(values, layout, name)
     if in_panels:
         return values.contiguous().view(layout._shape)
     return values.reshape(layout._shape) if _lies_like_dense(layout) else copy(values, layout, False, None)

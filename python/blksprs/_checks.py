@@ -89,11 +89,11 @@ def check_whole_blocks(shape: Sequence[int], block_size: int) -> None:
         check_divisible(size, block_size, "Tensor size", "the sparsity block size")
 
 
-def check_blocks(shape: Sequence[int], count: int, block_size: int) -> None:
+def check_blocks(name: str, shape: Sequence[int], count: int, block_size: int) -> None:
     if tuple(shape) != (count, block_size, block_size):
         raise ValueError(
-            f"Compressed tensor has shape {tuple(shape)}, expected the {count} blocks of its sparsity layout "
-            f"at sparsity block size {block_size}"
+            f"Compressed tensor {name} has shape {tuple(shape)}, expected the {count} blocks of its sparsity "
+            f"layout at sparsity block size {block_size}"
         )
 
 

@@ -55,20 +55,22 @@ def _read_unusual_layouts(grids: Sequence[Tensor], block_size: int, device: torc
     return Layout._from_grids(grids, block_size)
 
 
-def check_values(values: Tensor, layout: Layout) -> None:
+def check_values(values: Tensor, layout: Layout, name: str = "x") -> None:
     if values.shape != layout._values_shape:
-        _checks.check_blocks(values.shape, layout.nnz, layout.block_size)
+        _checks.check_blocks(name, values.shape, layout.nnz, layout.block_size)
 
 
-def join(values: Tensor, layout: Layout) -> BlockTensor:
-    check_values(values, layout)
+def join(values: Tensor, layout: Layout, name: str = "x") -> BlockTensor:
+    check_values(values, layout, name)
     return BlockTensor._wrap(values, layout)
 
 
-def read_sparse(values: Tensor, grid: Tensor, block_size: int, dtypes: Dtypes = SUPPORTED) -> BlockTensor:
+def read_sparse(
+    values: Tensor, grid: Tensor, block_size: int, dtypes: Dtypes = SUPPORTED, name: str = "x"
+) -> BlockTensor:
     """A compressed argument of an operation that takes no cache."""
     values = read_data(values, dtypes)
-    return join(values, *read_layouts((grid,), block_size, values.device))
+    return join(values, read_layouts((grid,), block_size, values.device)[0], name)
 
 
 def regrid(layout: Layout, shape: tuple[int, ...], block_size: int) -> Layout:

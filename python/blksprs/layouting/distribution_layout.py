@@ -21,7 +21,7 @@ def build_distribution_layout(
     sparsity_block_size: int,
 ) -> Tensor:
     """The blocks of a dense tensor of shape `size_target` that the stored indices address along `dim`."""
-    index = read_sparse(indices, sparsity_layout_indices, sparsity_block_size, INTEGERS)
+    index = read_sparse(indices, sparsity_layout_indices, sparsity_block_size, INTEGERS, "indices")
     axis = _checks.as_axis(dim)
     shape = _checks.as_counts(size_target, 3, "size_target", positive=False)
     _checks.check_whole_blocks(shape, sparsity_block_size)

@@ -32,7 +32,7 @@ def gather(
     layout, index_layout = plan_for(
         layout_cache, "gather", plain_plan, src.device, sparsity_block_size, grids
     ).layouts
-    source, index = join(src, layout), join(idx, index_layout)
+    source, index = join(src, layout, "src"), join(idx, index_layout, "idx")
     _checks.check_index_extent(index_layout._shape, layout._shape, axis)
     return compressed(bw.gather(source, axis, index, check_indices=_switches.validation).values)
 
@@ -61,7 +61,7 @@ def scatter_reduce(
     grids = (sparsity_layout_src, sparsity_layout_tgt)
     plan = plan_for(layout_cache, "scatter_reduce", plain_plan, src.device, sparsity_block_size, grids)
     layout, target = plan.layouts
-    source, index = join(src, layout), join(idx, layout)
+    source, index = join(src, layout, "src"), join(idx, layout, "idx")
     _checks.check_index_extent(layout._shape, target._shape, axis)
     if reduce_op == "none":
         return compressed(_Overwrite.apply(src, axis, index, target))

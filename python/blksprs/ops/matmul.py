@@ -35,7 +35,7 @@ def matmul(
     plan = plan_for(layout_cache, "matmul", _plan, x.device, sparsity_block_size, grids)
     x_layout, y_layout, out_layout = plan.layouts
     check_values(x, x_layout)
-    check_values(y, y_layout)
+    check_values(y, y_layout, "y")
     return compressed(matmul_primitive((x, x_layout, False), (y, y_layout, False), out_layout, ()))
 
 

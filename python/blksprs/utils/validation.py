@@ -142,9 +142,11 @@ def _check_pair(tensor: Tensor, grid: Tensor, block_size: int) -> None:
 @_switchable
 def validate_sparsity(sparsity_block_size: int, *pairs: tuple[Tensor, Tensor]) -> None:
     """Each pair is a compressed tensor and its layout."""
-    for tensor, grid in pairs:
+    for number, (tensor, grid) in enumerate(pairs):
         _check_pair(tensor, grid, sparsity_block_size)
-        _checks.check_blocks(tensor.shape, int(grid.count_nonzero()), sparsity_block_size)
+        _checks.check_blocks(
+            f"of pair {number}", tensor.shape, int(grid.count_nonzero()), sparsity_block_size
+        )
 
 
 @_switchable

@@ -110,8 +110,8 @@ def test_a_layout_that_is_not_binary_on_the_device(device):
     ],
 )
 def test_blocks_that_do_not_fit_the_layout(name, key):
-    assert_refused(name, ValueError, "shape", **{key: lambda x: x[1:]})
-    assert_refused(name, ValueError, "shape", **{key: lambda x: x.repeat(1, 2, 2)})
+    assert_refused(name, ValueError, f"{key} has shape", **{key: lambda x: x[1:]})
+    assert_refused(name, ValueError, f"{key} has shape", **{key: lambda x: x.repeat(1, 2, 2)})
 
 
 @pytest.mark.parametrize("name", [*DENSE, "broadcast_add", "broadcast_sub"])

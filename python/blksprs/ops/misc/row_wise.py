@@ -61,7 +61,7 @@ def _unpack_column(packed: Tensor, sparse: bw.BlockTensor) -> Tensor:
     shapes = (len(rows), size, 1), (len(rows), size, size)
     if packed.shape not in shapes:
         raise ValueError(
-            f"Row-wise operand shape is {tuple(packed.shape)}, expected {shapes[0]} or {shapes[1]}"
+            f"Row-wise operand y has shape {tuple(packed.shape)}, expected {shapes[0]} or {shapes[1]}"
         )
     column = packed.new_zeros(grid.numel(), size).index_copy_(0, rows, packed[..., 0])
     return column.view(*sparse.shape[:2], 1)
