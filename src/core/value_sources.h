@@ -113,14 +113,13 @@ struct BinaryGridSource {
   }
 };
 
-/// The sizes of the groups of a block-diagonal layout, as a source of its row words.
-struct GroupSource {
+/// The sizes of the groups of a block-diagonal layout.
+struct Groups {
   const void* sizes;
   int64_t stride;
   bool wide;
-  int64_t groups;
+  int64_t count;
   int block_shift;
-  int64_t cells_per_group;
 
   BW_HOST_DEVICE int64_t size(int64_t group) const {
     return wide ? static_cast<const int64_t*>(sizes)[group * stride]
@@ -131,13 +130,22 @@ struct GroupSource {
   BW_HOST_DEVICE int64_t block_rows(int64_t group) const {
     return size(group) <= 0 ? 0 : lesser(((size(group) - 1) >> block_shift) + 1, int64_t{1} << 32);
   }
+};
 
-  BW_HOST_DEVICE uint32_t operator()(const WordPlace& place, int /*cells*/) const {
+/// One item per block row, which finds its group once for all its words. Rows past the groups join the last.
+struct WriteGroupRows {
+  AxisIndex rows;
+  Groups groups;
+  int64_t cells_per_group;
+
+  BW_HOST_DEVICE void operator()(int64_t block_row) const {
     int64_t group = 0;
-    for (int64_t end = block_rows(0); end <= place.block_row && group + 1 < groups;)
-      end += block_rows(++group);
-    const int64_t first = group * cells_per_group - place.first_cell();
-    return low_bits(first + cells_per_group) & ~low_bits(first);
+    for (int64_t end = groups.block_rows(0); end <= block_row && group + 1 < groups.count;)
+      end += groups.block_rows(++group);
+    for (int32_t word = 0; word < rows.words_per_line; ++word) {
+      const int64_t first = group * cells_per_group - int64_t{word} * kWordBits;
+      rows.word(block_row, word).bits = low_bits(first + cells_per_group) & ~low_bits(first);
+    }
   }
 };
 
@@ -148,13 +156,13 @@ struct GroupTotals {
 
 /// One item.
 struct SumGroups {
-  GroupSource source;
+  Groups groups;
   GroupTotals* totals;
 
   BW_HOST_DEVICE void operator()(int64_t /*item*/) const {
     GroupTotals sum{0, 0};
-    for (int64_t group = 0; group < source.groups; ++group) {
-      sum = {sum.block_rows + source.block_rows(group), lesser(sum.smallest, source.size(group))};
+    for (int64_t group = 0; group < groups.count; ++group) {
+      sum = {sum.block_rows + groups.block_rows(group), lesser(sum.smallest, groups.size(group))};
     }
     *totals = sum;
   }

@@ -35,10 +35,10 @@ Layout nonzero_blocks(const char* op, const BlockView& x, int block_size, const 
   return builder.finish();
 }
 
-int64_t count_block_rows(const Call& call, const GroupSource& source) {
+int64_t count_block_rows(const Call& call, const Groups& groups) {
   const Buffer scratch = call.allocate(sizeof(GroupTotals));
   auto* totals = static_cast<GroupTotals*>(scratch.get());
-  call.for_each(1, SumGroups{source, totals});
+  call.for_each(1, SumGroups{groups, totals});
   const GroupTotals found = call.read(totals);
   if (found.smallest < 0) fail(call.op, "group_sizes holds ", found.smallest, ", expected no negative size");
   return found.block_rows;
@@ -76,17 +76,19 @@ Layout Layout::from_groups(const TensorView& sizes, int64_t width, int block_siz
     fail(call.op, sizes.shape[0], " groups of width ", width, " are too large at block size ", block_size,
          ", expected at most ", kMaxLayoutCount, " block columns");
   }
-  const GroupSource source{.sizes = sizes.data,
-                           .stride = sizes.strides[0],
-                           .wide = sizes.dtype == DType::kInt64,
-                           .groups = sizes.shape[0],
-                           .block_shift = lowest_bit(block_size),
-                           .cells_per_group = width / block_size};
-  const int64_t block_rows = capacity ? *capacity / block_size : count_block_rows(call, source);
+  const Groups groups{.sizes = sizes.data,
+                      .stride = sizes.strides[0],
+                      .wide = sizes.dtype == DType::kInt64,
+                      .count = sizes.shape[0],
+                      .block_shift = lowest_bit(block_size)};
+  const int64_t cells_per_group = width / block_size;
+  const int64_t block_rows = capacity ? *capacity / block_size : count_block_rows(call, groups);
   LayoutBuilder builder(
-      call, shape_over_grid(call.op, {block_rows, source.groups * source.cells_per_group}, block_size, {}),
-      block_size, share(1, source.groups));
-  return builder.write(source).finish(block_rows * source.cells_per_group);
+      call, shape_over_grid(call.op, {block_rows, groups.count * cells_per_group}, block_size, {}),
+      block_size, share(1, groups.count));
+  if (cells_per_group > 0)
+    call.for_each(block_rows, WriteGroupRows{builder.index().rows, groups, cells_per_group});
+  return builder.finish(block_rows * cells_per_group);
 }
 
 }  // namespace brickwork

@@ -55,6 +55,13 @@ def test_from_groups(device, sizes, capacity, block_rows, dtype):
     assert_holds(layout, torch.block_diag(*(torch.ones(rows, 2) for rows in block_rows)).bool(), 16)
 
 
+def test_from_groups_whose_columns_cross_words(device):
+    sizes = torch.randint(0, 40, (300,))
+    layout = bw.Layout.from_groups(sizes.to(device), 16 * 7, 16)
+    blocks = (torch.ones(-(-size // 16), 7) for size in sizes.tolist())
+    assert_holds(layout, torch.block_diag(*blocks).bool(), 16)
+
+
 @pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
 @each_dtype([torch.bool, torch.uint8, torch.int64, *FLOAT_DTYPES])
 def test_from_grids(device, dtype, large):

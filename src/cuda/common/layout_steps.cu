@@ -30,7 +30,7 @@ template void for_each(const Queue&, int64_t, const WriteBlockBits<MaskRule>&);
 template void for_each(const Queue&, int64_t, const WriteBlockBits<StrideRule>&);
 template void for_each(const Queue&, int64_t, const WriteBlockBits<DocumentRule>&);
 template void for_each(const Queue&, int64_t, const WriteMask&);
-template void for_each(const Queue&, int64_t, const WriteRowWords<GroupSource>&);
+template void for_each(const Queue&, int64_t, const WriteGroupRows&);
 template void for_each(const Queue&, int64_t, const WriteRowWords<CellSource>&);
 template void for_each(const Queue&, int64_t, const MarkIndexed&);
 template void for_each(const Queue&, int64_t, const SumGroups&);
