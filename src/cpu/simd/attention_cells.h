@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cpu/attention_plan.h"
-#include "cpu/simd/elements.h"
+#include "cpu/simd/cell_formats.h"
 
 #ifdef __AMX_BF16__
 #include "cpu/amx/factor_tile.h"
@@ -69,11 +69,7 @@ struct Singles {
 
   template <class T>
   BW_HOST_DEVICE static void pack_lines(const T* from, int64_t stride, Word* cell) {
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < kSide; ++i, from += stride) {
-#pragma GCC unroll 8
-      for (int64_t j = 0; j < kSide; j += kLanesOf<Real>) store(cell + i * kSide + j, load(from + j));
-    }
+    convert_cell(StridedReader<T>{from, stride}, cell, kSide);
   }
   template <class T>
   BW_HOST_DEVICE static void pack_steps(const T* from, int64_t stride, Word* cell) {
@@ -104,7 +100,6 @@ struct Pairs {
   using Word = uint32_t;
   static constexpr bool kPairs = true;
   static constexpr int64_t kSteps = kSide / 2;
-  using Line = Vector<Word, kSteps>;
   using TwoLines = Vector<uint16_t, 2 * kSide>;
 
   template <class Run>
@@ -116,10 +111,6 @@ struct Pairs {
     return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(b), bits_as<__m512bh>(a));
   }
 
-  BW_HOST_DEVICE static TwoLines two_lines(const BFloat16* from, int64_t stride) {
-    return bits_as<TwoLines>(_mm512_maskz_inserti64x4(0xFF, _mm512_castsi256_si512(load_bytes<__m256i>(from)),
-                                                      load_bytes<__m256i>(from + stride), 1));
-  }
   BW_HOST_DEVICE static TwoLines rounded(Floats even, Floats odd) {
     return bits_as<TwoLines>(_mm512_cvtne2ps_pbh(odd, even));
   }
@@ -129,25 +120,13 @@ struct Pairs {
   }
 
   BW_HOST_DEVICE static void pack_lines(const BFloat16* from, int64_t stride, Word* cell) {
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < kSide; ++i, from += stride)
-      store_bytes(cell + i * kSteps, load_bytes<Line>(from));
+    CellFormat<BFloat16>::pack_lines({from, stride}, cell);
   }
   BW_HOST_DEVICE static void pack_steps(const BFloat16* from, int64_t stride, Word* cell) {
-#pragma GCC unroll 8
-    for (int64_t step = 0; step < kSteps; ++step, from += 2 * stride) {
-      store_bytes(cell + step * kSide, interleaved(two_lines(from, stride)));
-    }
+    CellFormat<BFloat16>::pack_steps({from, stride}, cell);
   }
   BW_HOST_DEVICE static void pack_transposed(const BFloat16* from, int64_t stride, Word* cell) {
-    for (int64_t first = 0; first < kSide; first += kSteps) {
-      Line square[kSteps];
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < kSteps; ++i) square[i] = load_bytes<Line>(from + (first + i) * stride);
-      transpose(square);
-#pragma GCC unroll 8
-      for (int64_t step = 0; step < kSteps; ++step) store_bytes(cell + step * kSide + first, square[step]);
-    }
+    CellFormat<BFloat16>::pack_lines_as_steps({from, stride}, cell);
   }
 
   BW_HOST_DEVICE static void put_lines(Word* cells, int64_t at, Floats even, Floats odd) {

@@ -3,9 +3,9 @@
 // Each warp owns one block row and multiplies only that row's blocks, with mma.sync. L2 could not serve each
 // warp by itself, so one more warp brings all keys and values through a ring of stages, once for the tile.
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/mma_sm80.hpp>
 
 #include "cuda/common/attention_walk.cuh"
+#include "cuda/sm80/warp_math.cuh"
 #include "cuda/sm90/attention_softmax.cuh"
 
 namespace brickwork::cuda::sm90 {
@@ -117,10 +117,9 @@ class ScatteredWarp {
 
   /// Adds `left` times one slice of the cell at an address, which is transposed unless it holds values.
   template <bool kValues>
-  __device__ __forceinline__ static void multiply(float* sums, const uint32_t* left, uint32_t cell,
-                                                  int slice) {
-    using Mma = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                   cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+  __device__ __forceinline__ static void multiply(float (&sums)[kSquareSums], const uint32_t* left,
+                                                  uint32_t cell, int slice) {
+    using Math = sm80::HalfMath<std::is_same_v<T, __half> ? DType::kFloat16 : DType::kBFloat16>;
     using Load = std::conditional_t<kValues, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
     const int lane = lane_id();
     const int row = lane % 8 + (kValues ? lane / 8 % 2 : lane / 16) * 8;
@@ -128,15 +127,10 @@ class ScatteredWarp {
     // The swizzle of `vector_at`, in a form that takes one register for all slices.
     const uint32_t first = cell + row * kRowBytes + (vector ^ lane % 8) * kVectorBytes;
     const uint32_t address = (first ^ slice % 4 * 2 * kVectorBytes) + slice / 4 * kPanelBytes;
-    uint32_t right[4];
-    Load::copy(*static_cast<cute::uint128_t*>(__cvta_shared_to_generic(address)), right[0], right[1],
-               right[2], right[3]);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float* s = sums + 4 * half;
-      Mma::fma(s[0], s[1], s[2], s[3], left[0], left[1], left[2], left[3], right[2 * half],
-               right[2 * half + 1], s[0], s[1], s[2], s[3]);
-    }
+    typename Math::Right right;
+    auto& [q0, q1, q2, q3] = right.at;
+    Load::copy(*static_cast<cute::uint128_t*>(__cvta_shared_to_generic(address)), q0, q1, q2, q3);
+    Math::multiply(sums, {left[0], left[1], left[2], left[3]}, right);
   }
 
   __device__ __forceinline__ void store(const Tile& own, const RunningSoftmax& softmax,
