@@ -68,7 +68,7 @@ __device__ __forceinline__ void add_term(typename Config::Sums& sums, const Warp
   const auto inner = static_cast<int32_t>(p.wide.cols);
 
   // Steps are numbered through the blocks of a sparse narrow side, or else through the inner axis.
-  const int step_shift = p.block_shift - lowest_bit(kPiece);
+  const int step_shift = max(p.block_shift - lowest_bit(kPiece), 0);
   int32_t first_entry = 0;
   uint32_t all_steps = (inner + kPiece - 1) / kPiece;
   if (p.narrow.sparse) {
