@@ -128,6 +128,19 @@ TEST_P(AttentionExtremes, NaNReachesOnlyTheBlocksThatKeepIt) {
   }
 }
 
+// NaN makes the Hopper tier compute a pass again, after it has added to these gradients.
+TEST_P(AttentionExtremes, NaNInOneHeadLeavesTheOthersGradientsOfTermsRight) {
+  for (const bool has_bias : {false, true}) {
+    AttentionCase test{.dtype = DType::kBFloat16, .queries = 96, .dim = dim()};
+    test.value = [](Input input, const Place& place, double drawn) {
+      return input == Input::kV && place.matrix == 0 ? kNaN : drawn;
+    };
+    if (has_bias) test.bias = {test.scores_shape()};
+    if (!has_bias) test.relative = {{.table_batch = {1, test.heads}}};
+    check(test);
+  }
+}
+
 TEST_P(AttentionExtremes, NaNInTokensThatNoBlockCoversHasNoEffect) {
   for (const int block : {16, 32, 64, 128}) {
     check({.dtype = DType::kBFloat16,
