@@ -42,6 +42,10 @@ Output make_output(const Queue& queue, const ProductProblem& p, int patch_narrow
   out.box_inner = lesser(out.wide_contiguous ? kUnit : patch_narrow, limit);
   out.box_outer = lesser(out.patch_outer, limit);
   out.boxes = kUnit * patch_narrow / (out.box_inner * out.box_outer);
+  for (int square = 0; square < kUnit / kSlice; ++square) {
+    out.square_offsets[0][square] = out.offset_of(0, square * kSlice);
+    out.square_offsets[1][square] = out.offset_of(square * kSlice, 0);
+  }
   const double bytes =
       static_cast<double>(p.batches * operand.rows * operand.cols) * density(operand) * kElementBytes;
   // A result that cannot stay in L2 should not push the factors out.
@@ -143,8 +147,7 @@ uint32_t resident_blocks(const Queue& queue, const ProductPlan& plan) {
 /// Whether some tiles have to wait for others.
 bool has_rounds(const Queue& queue, const ProductProblem& p, const ProductPlan& plan) {
   const int takers = plan.schedule == Schedule::kStrips ? 1 : plan.producers;
-  return plan.parts == 1 && plan.schedule != Schedule::kRegions &&
-         count_tiles(p, plan) > int64_t{resident_blocks(queue, plan)} * takers;
+  return plan.parts == 1 && count_tiles(p, plan) > int64_t{resident_blocks(queue, plan)} * takers;
 }
 
 ProductParams make_params(const Queue& queue, const ProductProblem& p, const ProductPlan& plan,
@@ -161,6 +164,7 @@ ProductParams make_params(const Queue& queue, const ProductProblem& p, const Pro
       .tiles = tiles,
       .thread_blocks = static_cast<int>(plan.parts > 1 ? tiles : lesser(tiles, resident_blocks(queue, plan))),
       .producers = plan.producers,
+      .takes_early = plan.takes_early,
       .parts = static_cast<uint32_t>(plan.parts),
       .cluster_size = plan.parts,
       .found_nan = plan.fills_zeros ? &signals->found_nan : nullptr};
@@ -169,6 +173,7 @@ ProductParams make_params(const Queue& queue, const ProductProblem& p, const Pro
   if (plan.schedule == Schedule::kRegions) shape_regions(params, queue.op, p);
   if (has_rounds(queue, p, plan)) {
     params.counter = &signals->taken_tiles;
+    params.defers_short_tiles = plan.defers_short_tiles;
     weigh_columns(params, p);
   }
   return params;

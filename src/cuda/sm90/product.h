@@ -41,6 +41,12 @@ struct ProductPlan {
   int group = 4;
   /// Warps per thread block that find and load tiles.
   int producers = 1;
+  /// A producer of panels asks for its next tile before it loads this one. That hides the wait for the
+  /// answer, but keeps the tile from thread blocks that are done sooner.
+  bool takes_early = false;
+  /// Gathered tiles with less work come after all the others. Those then stay in step along the inner axis,
+  /// and meet in L2.
+  bool defers_short_tiles = false;
 };
 
 struct ProductPlans {

@@ -81,8 +81,7 @@ __device__ __forceinline__ bool is_wanted(const ProductParams& p) {
   return p.only_if == nullptr || uniform(*p.only_if) != 0;
 }
 
-/// A consumer warpgroup's life. `multiply<kWide, kNarrow>(sums, mask)` starts the products of one stage, and
-/// returns whether it had any.
+/// A consumer warpgroup's life. `multiply<kWide, kNarrow>(sums, mask)` starts the products of one stage.
 template <class Config, class Multiply>
 __device__ __forceinline__ void consume(const ProductParams& p, ThreadBlock& block,
                                         const Multiply& multiply) {
@@ -91,11 +90,12 @@ __device__ __forceinline__ void consume(const ProductParams& p, ThreadBlock& blo
   const auto accumulate = [&]<Major kWide, Major kNarrow>() {
     while (const uint64_t mask = block.ring.wait_full()) {
       pin(sums);
-      const bool is_busy = multiply.template operator()<kWide, kNarrow>(sums, mask);
+      multiply.template operator()<kWide, kNarrow>(sums, mask);
+      store.return_stage(block.ring);
       // The other warpgroup keeps the tensor cores busy meanwhile, and the stage is freed at once.
       cute::warpgroup_wait<0>();
       pin(sums);
-      block.ring.release(!is_busy);
+      block.ring.release();
     }
   };
   const auto with_wide = [&]<Major kWide>() {

@@ -9,7 +9,9 @@ namespace brickwork::cuda::sm90 {
 template <class Element, int kWideValue, int kNarrowValue, int kDepthValue>
 struct PanelConfig {
   using T = Element;
-  static constexpr bool kStrips = false;
+  static constexpr bool kFindsNan = false;
+  /// With the block as its left factor, a wgmma reads 5/8 as much shared memory as the four that it replaces.
+  static constexpr bool kRowsAreNarrow = kWideValue == kLongPanelWide;
   static constexpr int kNarrow = kNarrowValue;
   static constexpr int kDepth = kDepthValue;
   static constexpr bool kHasParts = kWideValue == kPanelWide;
@@ -19,6 +21,12 @@ struct PanelConfig {
   static constexpr int kSums = kOwnUnits * kNarrow / 2;
   /// What lets the thread blocks and producers of every plan fit a multiprocessor.
   static constexpr int kRegisters = kSums == 128 ? 168 : kSums == 64 ? 96 : 72;
+  static constexpr int kOwnPatches = kOwnUnits * kOwnColumns;
+
+  __device__ static PatchCorner patch(int group, int own) {
+    if (kRowsAreNarrow) return {(group * kOwnUnits + own) * kUnit, 0};
+    return {(own / kOwnColumns * kWarpgroups + group) * kUnit, own % kOwnColumns * kUnit};
+  }
 };
 
 /// Starts the loads of a tile. Each lane owns at most one box; those below kFirstNarrowLane load the wide
@@ -184,7 +192,7 @@ __device__ void produce_panels(const ProductParams& p, ThreadBlock& block) {
   Ring& ring = block.ring;
   const TileSequence tiles(p, block.control.heavy);
   for (uint32_t number = (block.warp - kConsumerWarps) * gridDim.x + blockIdx.x; number < tiles.size();) {
-    const uint32_t next = tiles.take(p.producers * gridDim.x);
+    uint32_t next = p.takes_early ? tiles.take(p.producers * gridDim.x) : 0;
     const uint32_t whole = p.parts == 1 ? number : number / p.parts;
     const Tile tile = p.schedule == Schedule::kGathered ? tiles.gathered(whole) : tiles.contiguous(whole);
     const Targets<Config> targets(p, tile);
@@ -197,11 +205,53 @@ __device__ void produce_panels(const ProductParams& p, ThreadBlock& block) {
       ring.advance();
       ring.hand_over();
     }
+    if (!p.takes_early) next = tiles.take(p.producers * gridDim.x);
     number = uniform(next);
   }
   if (ring.is_last_to_leave(p.producers)) {
     ring.take();
     send_exit(ring);
+  }
+}
+
+/// One warpgroup's products of a stage.
+template <class Config, Major kWide, Major kNarrow>
+__device__ __forceinline__ void multiply_panel(const ProductParams& p, const ThreadBlock& block, float* sums,
+                                               uint32_t stage_mask) {
+  // Descriptors count steps of 16 bytes.
+  constexpr int kUnitSteps = kUnit * Config::kDepth * kElementBytes >> 4;
+  const int first_unit = Config::patch(block.warp / 4, 0).wide / kUnit;
+  const uint32_t units = stage_mask >> first_unit;
+  const uint32_t stage = block.ring.stage_steps();
+  const uint64_t wide = moved(p.wide.descriptor, stage + first_unit * kUnitSteps);
+  const uint64_t narrow = moved(p.narrow.descriptor, stage + (p.narrow_offset >> 4));
+  const uint32_t wide_slice = slice_steps<kWide>(p.wide.run);
+  const uint32_t narrow_slice = slice_steps<kNarrow>(lesser(Config::kNarrow, kUnit));
+  const auto multiply = [&]<int kN>(float* own_sums, int unit) {
+    // ptxas wants the fence and the commit in the same branch as the products.
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int slice = 0; slice < Config::kDepth / kSlice; ++slice) {
+      const uint64_t own_wide = moved(wide, unit * kUnitSteps + slice * wide_slice);
+      const uint64_t own_narrow = moved(narrow, slice * narrow_slice);
+      if constexpr (Config::kRowsAreNarrow) {
+        wgmma<typename Config::T, kN, kNarrow, kWide>(own_sums, own_narrow, own_wide);
+      } else {
+        wgmma<typename Config::T, kN, kWide, kNarrow>(own_sums, own_wide, own_narrow);
+      }
+    }
+    cute::warpgroup_commit_batch();
+  };
+  if constexpr (Config::kRowsAreNarrow) {
+    // A unit is absent only if it has no target, so its sums do not matter.
+    if ((units & low_bits(Config::kOwnUnits)) != 0)
+      multiply.template operator()<Config::kOwnUnits * kUnit>(sums, 0);
+  } else {
+#pragma unroll
+    for (int own = 0; own < Config::kOwnUnits; ++own) {
+      if (((units >> (own * kWarpgroups)) & 1U) != 0)
+        multiply.template operator()<Config::kNarrow>(sums + own * Config::kNarrow / 2, own * kWarpgroups);
+    }
   }
 }
 
@@ -211,32 +261,8 @@ __global__ void __maxnreg__(Config::kRegisters) panel_kernel(const __grid_consta
   ThreadBlock block(p, shared);
   if (!is_wanted(p)) return;
   if (block.warp >= kConsumerWarps) return produce_panels<Config>(p, block);
-
   consume<Config>(p, block, [&]<Major kWide, Major kNarrow>(float* sums, uint32_t mask) {
-    // Descriptors count steps of 16 bytes.
-    constexpr int kUnitSteps = kUnit * Config::kDepth * kElementBytes >> 4;
-    const int group = block.warp / 4;
-    const uint32_t stage = block.ring.stage_steps();
-    const uint64_t wide = moved(p.wide.descriptor, stage + group * kUnitSteps);
-    const uint64_t narrow = moved(p.narrow.descriptor, stage + (p.narrow_offset >> 4));
-    const uint32_t wide_slice = slice_steps<kWide>(p.wide.run);
-    const uint32_t narrow_slice = slice_steps<kNarrow>(lesser(Config::kNarrow, kUnit));
-#pragma unroll
-    for (int own = 0; own < Config::kOwnUnits; ++own) {
-      if (((mask >> group >> (own * kWarpgroups)) & 1U) == 0) continue;
-      // ptxas wants the fence and the commit in the same branch as the products.
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int slice = 0; slice < Config::kDepth / kSlice; ++slice) {
-        wgmma<typename Config::T, Config::kNarrow, kWide, kNarrow>(
-            sums + own * Config::kNarrow / 2,
-            moved(wide, own * kWarpgroups * kUnitSteps + slice * wide_slice),
-            moved(narrow, slice * narrow_slice));
-      }
-      cute::warpgroup_commit_batch();
-    }
-    static_assert(kWarpgroups == 2);
-    return (mask >> group & 0x55555555U) != 0;
+    multiply_panel<Config, kWide, kNarrow>(p, block, sums, mask);
   });
 }
 

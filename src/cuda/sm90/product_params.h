@@ -85,6 +85,16 @@ struct Output {
   /// For L2.
   uint64_t hint;
   ProductBias bias;
+  /// `offset_of` for the squares along a patch's inner axis, and along its outer one.
+  uint32_t square_offsets[2][kUnit / kSlice];
+
+  /// In a patch's buffer, which holds box after box in TMA's swizzle. The offsets of a square, and of an
+  /// element in the first one, combine by exclusive or.
+  BW_HOST_DEVICE uint32_t offset_of(uint32_t outer, uint32_t inner) const {
+    const uint32_t in_box = inner & (box_inner - 1);
+    const uint32_t offset = ((inner - in_box) * patch_outer + outer * box_inner + in_box) * kElementBytes;
+    return offset ^ ((offset >> 7) & (box_inner / 8 - 1)) << 4;
+  }
 };
 
 struct ProductParams {
@@ -112,6 +122,9 @@ struct ProductParams {
   int32_t heavy_blocks;
   int thread_blocks;
   int producers;
+  /// As in ProductPlan.
+  bool takes_early;
+  bool defers_short_tiles;
 
   /// If there are several, a cluster computes one tile and no other.
   uint32_t parts;

@@ -15,6 +15,8 @@ namespace {
 constexpr int64_t kMaxCoordinate = int64_t{1} << 30;
 /// An inner size such as attention's, where storing a tile costs more than computing it.
 constexpr int kShortDepth = 128;
+/// One past which finding a tile costs little.
+constexpr int kLongDepth = 8 * kShortDepth;
 constexpr int kShortestPart = 1024;
 
 bool fits_coordinates(const Operand& operand) {
@@ -49,7 +51,7 @@ double covering_density(const ProductProblem& p) {
 double strip_density(const ProductProblem& p) {
   const int block = 1 << p.block_shift;
   if (block == kSlice) return p.a.col_stride == 1 || p.a.sparse ? 0.025 : 0.075;
-  return block == kUnit ? 0.26 : 0.16;
+  return block == kUnit ? 0.31 : 0.16;
 }
 
 /// The inner positions that a tile visits, on average.
@@ -148,6 +150,7 @@ std::optional<ProductPlan> choose_tiles(ProductPlan plan, const ProductProblem& 
     plan.narrow = static_cast<int>(
         std::bit_ceil(static_cast<uint32_t>(clamped<int64_t>(p.out.cols, kSlice, kMaxNarrow))));
   } else if (block < kMaxNarrow && is_full(p.a)) {
+    if (block < kUnit && p.a.rows <= kUnit / 2 && (block > kSlice || density(p.b) < 0.3)) return {};
     ProductPlan strips = as_strips(plan);
     if (suits_lines(p) && p.a.rows > kUnit / 2) strips = as_lines(strips, p, multiprocessors);
     if (density(p.b) >= strip_density(p) && fills_a_round(p, strips, multiprocessors)) return strips;
@@ -171,17 +174,15 @@ bool wants_deep_ring(const ProductPlan& plan, const ProductProblem& p) {
 
 /// With few steps per tile, finding the tiles is the bound, and more producers share that. They also hold
 /// tiles back from idle thread blocks, so longer tiles get fewer.
-int count_producers(const ProductPlan& plan, const ProductProblem& p) {
+int count_producers(const ProductPlan& plan, const ProductProblem& p, double rounds) {
   if (plan.schedule == Schedule::kStrips) return kMaxProducers;
   if (plan.parts > 1 || plan.schedule == Schedule::kLines) return 1;
   if (wants_deep_ring(plan, p)) return 2;
   const double depth = mean_depth(p);
-  if (depth > 8 * kShortDepth || (p.b.sparse && plan.narrow < kUnit)) return 1;
-  const bool has_small_blocks = p.out.sparse && p.out.block_size() < plan.narrow;
+  if (p.b.sparse && plan.narrow < kUnit) return 1;
+  if (depth > kLongDepth) return plan.narrow >= kUnit && rounds > 4 ? 2 : 1;
   // Tiles of kUnit have no registers left for more than two.
-  return plan.narrow != kUnit && depth <= kShortDepth && (plan.narrow < kUnit || has_small_blocks)
-             ? kMaxProducers
-             : 2;
+  return plan.narrow != kUnit && depth <= kShortDepth ? kMaxProducers : 2;
 }
 
 /// Small tiles are bound by starting their loads, and want as many thread blocks as keep two stages.
@@ -206,8 +207,14 @@ int panels_together(const ProductProblem& p, const ProductPlan& plan, int l2_byt
 /// Completes the choice of tiles.
 ProductPlan with_resources(ProductPlan plan, const ProductProblem& p, const DeviceFacts& device) {
   if (plan.schedule == Schedule::kRegions) return plan;
-  plan.producers = count_producers(plan, p);
   const double rounds = std::ceil(expected_tiles(p, plan) * plan.parts / device.multiprocessors);
+  plan.producers = count_producers(plan, p, rounds);
+  const double depth = mean_depth(p);
+  plan.takes_early = plan.producers == 1
+                         ? depth <= kLongDepth
+                         : plan.producers < kMaxProducers && !p.b.sparse && depth <= kShortDepth;
+  plan.defers_short_tiles =
+      plan.schedule == Schedule::kGathered && plan.narrow >= kUnit && depth > kLongDepth;
   plan.blocks_per_multiprocessor =
       static_cast<int>(lesser<double>(blocks_per_multiprocessor(plan, p), rounds));
   plan.group = panels_together(p, plan, device.l2_bytes);

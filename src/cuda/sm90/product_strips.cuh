@@ -12,12 +12,20 @@ namespace brickwork::cuda::sm90 {
 template <class Element, int kBlockValue>
 struct StripConfig {
   using T = Element;
-  static constexpr bool kStrips = true;
+  static constexpr bool kFindsNan = true;
+  /// As the left factor, a block of kUnit is read once for both units.
+  static constexpr bool kRowsAreNarrow = kBlockValue == kUnit;
   static constexpr bool kHasParts = false;
   static constexpr int kBlock = kBlockValue;
   static constexpr int kPatchNarrow = kUnit;
   static constexpr int kOwnUnits = kStripWide / kUnit;
   static constexpr int kOwnColumns = kStripNarrow / kUnit / kWarpgroups;
+  static constexpr int kOwnPatches = kOwnUnits * kOwnColumns;
+
+  __device__ static PatchCorner patch(int group, int own) {
+    if (kRowsAreNarrow) return {own % kOwnUnits * kUnit, (own / kOwnUnits * kWarpgroups + group) * kUnit};
+    return {own / kOwnColumns * kUnit, (own % kOwnColumns * kWarpgroups + group) * kUnit};
+  }
 };
 
 /// Lane i follows line i of the narrow side. A sparse wide side loads block by block, cell after cell, with
@@ -136,7 +144,7 @@ __device__ void produce_strips(const ProductParams& p, ThreadBlock& block) {
 
 /// A warpgroup has half of the lines, so it tests half of the bits and each test starts two products.
 template <class Config, Major kWide, Major kNarrow>
-__device__ __forceinline__ bool multiply_strip(const ProductParams& p, const ThreadBlock& block, float* sums,
+__device__ __forceinline__ void multiply_strip(const ProductParams& p, const ThreadBlock& block, float* sums,
                                                uint64_t stage_mask) {
   constexpr int kBlock = Config::kBlock;
   constexpr int kCells = kUnit / kBlock;
@@ -162,22 +170,29 @@ __device__ __forceinline__ bool multiply_strip(const ProductParams& p, const Thr
       if ((word & (1U << (first_bit % 32 + cell))) == 0) continue;
       // ptxas wants the fence and the commit in the same branch as the products.
       cute::warpgroup_arrive();
-#pragma unroll
-      for (int unit = 0; unit < Config::kOwnUnits; ++unit) {
+      if constexpr (Config::kRowsAreNarrow) {
 #pragma unroll
         for (int slice = 0; slice < kBlock / kSlice; ++slice) {
-          wgmma<typename Config::T, kBlock, kWide, kNarrow>(
-              sums + (unit * Config::kOwnColumns * kUnit + line * kBlock) / 2,
-              moved(wide, unit * unit_steps + cell * cell_steps + slice * wide_slice),
-              moved(narrow, (first_bit + cell) * kBlockSteps + slice * slice_steps<kNarrow>(kBlock)));
+          wgmma<typename Config::T, kStripWide, kNarrow, kWide>(
+              sums + line * kStripWide / 2,
+              moved(narrow, first_bit * kBlockSteps + slice * slice_steps<kNarrow>(kBlock)),
+              moved(wide, slice * wide_slice));
+        }
+      } else {
+#pragma unroll
+        for (int unit = 0; unit < Config::kOwnUnits; ++unit) {
+#pragma unroll
+          for (int slice = 0; slice < kBlock / kSlice; ++slice) {
+            wgmma<typename Config::T, kBlock, kWide, kNarrow>(
+                sums + (unit * Config::kOwnColumns * kUnit + line * kBlock) / 2,
+                moved(wide, unit * unit_steps + cell * cell_steps + slice * wide_slice),
+                moved(narrow, (first_bit + cell) * kBlockSteps + slice * slice_steps<kNarrow>(kBlock)));
+          }
         }
       }
       cute::warpgroup_commit_batch();
     }
   }
-  static_assert(Config::kOwnColumns == 2);
-  constexpr uint64_t kPatchBits = low_bits(kPatchBlocks);
-  return (mask & (kPatchBits | kPatchBits << kWarpgroups * kPatchBlocks)) != 0;
 }
 
 template <class Config>
@@ -188,7 +203,7 @@ __global__ void __launch_bounds__((kConsumerWarps + kMaxProducers) * kWarpSize, 
   if (!is_wanted(p)) return;
   if (block.warp < kConsumerWarps) {
     consume<Config>(p, block, [&]<Major kWide, Major kNarrow>(float* sums, uint64_t mask) {
-      return multiply_strip<Config, kWide, kNarrow>(p, block, sums, mask);
+      multiply_strip<Config, kWide, kNarrow>(p, block, sums, mask);
     });
   } else {
     produce_strips<Config>(p, block);

@@ -1,7 +1,7 @@
 // Where a tile's sums go: the order with which a producer ends the tile.
 //
-// Sums leave in patches of kUnit wide. Each warpgroup owns Config::kOwnUnits by Config::kOwnColumns of them;
-// the two alternate along the wide axis of a panel, and along the narrow axis of a strip.
+// Sums leave in patches of kUnit wide. Each warpgroup owns Config::kOwnPatches of them, and
+// `Config::patch(group, own)` says where they lie.
 #pragma once
 
 #include <climits>
@@ -11,20 +11,11 @@
 
 namespace brickwork::cuda::sm90 {
 
-template <class Config>
-constexpr int kOwnPatches = Config::kOwnUnits * Config::kOwnColumns;
-
-template <class Config>
-__device__ __forceinline__ int patch_wide_offset(int group, int own) {
-  const int unit = own / Config::kOwnColumns;
-  return (Config::kStrips ? unit : unit * kWarpgroups + group) * kUnit;
-}
-
-template <class Config>
-__device__ __forceinline__ int patch_narrow_offset(int group, int own) {
-  const int column = own % Config::kOwnColumns;
-  return (Config::kStrips ? column * kWarpgroups + group : column) * Config::kPatchNarrow;
-}
+/// Offsets in a tile.
+struct PatchCorner {
+  int wide;
+  int narrow;
+};
 
 /// The coordinates of one TMA store; `matrix` is kOutside if there is none.
 struct BoxTarget {
@@ -47,7 +38,7 @@ struct TileSummary {
 template <class Config>
 struct StoreOrder {
   TileSummary tile;
-  BoxTarget targets[kOwnPatches<Config>][kWarpgroups * kMaxBoxes];
+  BoxTarget targets[Config::kOwnPatches][kWarpgroups * kMaxBoxes];
 };
 
 /// A StoreOrder spread over the warp: a lane holds one box of each patch of one warpgroup.
@@ -70,10 +61,10 @@ class Targets {
     uint32_t patches = 0;
     uint32_t units = 0;
 #pragma unroll
-    for (int own = 0; own < kOwnPatches<Config>; ++own) {
-      const int wide_offset = patch_wide_offset<Config>(group, own) + (out.wide_contiguous ? inner : outer);
-      const int narrow_offset =
-          patch_narrow_offset<Config>(group, own) + (out.wide_contiguous ? outer : inner);
+    for (int own = 0; own < Config::kOwnPatches; ++own) {
+      const PatchCorner corner = Config::patch(group, own);
+      const int wide_offset = corner.wide + (out.wide_contiguous ? inner : outer);
+      const int narrow_offset = corner.narrow + (out.wide_contiguous ? outer : inner);
       const int32_t row = box < out.boxes ? tile.wide_row(p, wide_offset) : kOutside;
       const int32_t col = tile.narrow_start + narrow_offset;
       int64_t target = kOutside;
@@ -86,10 +77,10 @@ class Targets {
                      (out.wide_contiguous ? col : row) & in_block, static_cast<int32_t>(target)};
     }
 #pragma unroll
-    for (int own = 0; own < kOwnPatches<Config>; ++own) {
+    for (int own = 0; own < Config::kOwnPatches; ++own) {
       if (boxes_[own].matrix == kOutside) continue;
       patches |= 1U << (own * kWarpgroups + group);
-      units |= 1U << (patch_wide_offset<Config>(group, own) / kUnit);
+      units |= 1U << (Config::patch(group, own).wide / kUnit);
     }
     units_ = __reduce_or_sync(kAllLanes, units);
     summary_ = {__reduce_or_sync(kAllLanes, patches), __reduce_min_sync(kAllLanes, wide_inside),
@@ -103,7 +94,7 @@ class Targets {
     ring.wait_empty();
     auto& order = *reinterpret_cast<StoreOrder<Config>*>(ring.stage());
 #pragma unroll
-    for (int own = 0; own < kOwnPatches<Config>; ++own) order.targets[own][lane_id()] = boxes_[own];
+    for (int own = 0; own < Config::kOwnPatches; ++own) order.targets[own][lane_id()] = boxes_[own];
     if (lane_id() == 0) order.tile = summary_;
     // TMA overwrites this memory next.
     cutlass::arch::fence_view_async_shared();
@@ -111,7 +102,7 @@ class Targets {
   }
 
  private:
-  BoxTarget boxes_[kOwnPatches<Config>];
+  BoxTarget boxes_[Config::kOwnPatches];
   TileSummary summary_;
   uint32_t units_;
 };

@@ -79,10 +79,11 @@ class TileSequence {
   __device__ TileSequence(const ProductParams& p, const HeavyColumns& heavy)
       : p_(p), heavy_(heavy), heavy_columns_(p.weighed_columns == 0 ? 0 : heavy.count()) {}
 
-  __device__ uint32_t size() const { return p_.tiles + heavy_columns_ * p_.order.rows; }
+  __device__ uint32_t size() const {
+    return (p_.defers_short_tiles ? 2 : 1) * p_.tiles + heavy_columns_ * p_.order.rows;
+  }
 
-  /// Asks for the tile after those that are under way. Do so early, as the answer takes a while; only lane 0
-  /// gets it.
+  /// Asks for the tile after those that are under way. The answer takes a while, and only lane 0 gets it.
   __device__ uint32_t take(uint32_t first_round) const {
     return p_.counter != nullptr && lane_id() == 0 ? first_round + atomicAdd(p_.counter, 1) : size();
   }
@@ -106,7 +107,10 @@ class TileSequence {
 
   /// Line i of the output owns the slots from `i + (its first entry in elements) / tile_wide` on. That is
   /// enough for its tiles and wastes at most one, and needs no table: the warp searches the line offsets.
+  /// If short tiles are deferred, the slots come round a second time for them.
   __device__ Tile gathered(uint32_t number) const {
+    const bool wants_short = number >= p_.tiles;
+    if (wants_short) number -= p_.tiles;
     const LayoutIndex& index = p_.out.operand.index;
     const AxisIndex& axis = index.cols;
     const int piece_shift = lowest_bit(p_.tile_narrow);
@@ -132,6 +136,8 @@ class TileSequence {
     if (slot - first_slot(line) >= tiles) return {};
     // Even shares keep the tiles in step along the inner axis, where they meet in L2.
     const Share share(pieces, slot - first_slot(line), tiles);
+    const bool is_short = static_cast<int>(share.count << piece_shift) <= p_.tile_wide - kUnit;
+    if (p_.defers_short_tiles && is_short != wants_short) return {};
     const uint32_t source = line / axis.lines;
     const uint32_t narrow_piece =
         ((line - source * axis.lines) << split_shift) + (number & low_bits(split_shift));

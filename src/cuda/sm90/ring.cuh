@@ -4,8 +4,8 @@
 // when the announced bytes have landed. Each consumer warp waits for `full` and arrives on `empty` when it
 // has finished reading.
 //
-// Racecheck does not follow __syncwarp to one lane's arrival. So the barriers count lanes, and where all have
-// written or read an order, or have had no product to wait for, each arrives for itself.
+// Racecheck does not follow __syncwarp to one lane's arrival. So only that lane touches the mask, the
+// barriers count lanes, and where all have written or read an order, each arrives for itself.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -21,7 +21,7 @@ struct RingBarriers {
   uint64_t full[kMaxStages];
   uint64_t empty[kMaxStages];
   uint64_t masks[kMaxStages];
-  /// Where producer warps that share a tile learn the next.
+  /// Where warps that share a tile learn the next.
   uint32_t next_tiles[2];
   /// For those that do not: twice the next stage plus its phase, or kHeld; and how many have finished.
   uint32_t free_position;
@@ -113,20 +113,25 @@ class Ring {
   /// Returns the stage's mask.
   __device__ uint64_t wait_full() const {
     wait_landed();
-    return uniform(barriers_.masks[index_]);
+    return uniform(lane_id() == 0 ? barriers_.masks[index_] : 0);
   }
 
-  /// Its lower half, for a lone warp. Only the lane that releases the stage reads it, which racecheck can
-  /// follow.
+  /// Its lower half, for a lone warp.
   __device__ uint32_t wait_full_alone() const {
     wait_landed();
     return __reduce_or_sync(kAllLanes, lane_id() == 0 ? static_cast<uint32_t>(barriers_.masks[index_]) : 0);
   }
 
-  __device__ void release(bool by_lanes = false) {
+  __device__ void release() {
     __syncwarp();
-    if (by_lanes || lane_id() == 0) arrive_for(by_lanes ? 1 : kWarpSize, &barriers_.empty[index_]);
+    if (lane_id() == 0) arrive_for(kWarpSize, &barriers_.empty[index_]);
     advance();
+  }
+
+  /// These two leave the position as it is.
+  __device__ void release_by_lanes() const { arrive_for(1, &barriers_.empty[index_]); }
+  __device__ void release_previous_by_lanes() const {
+    arrive_for(1, &barriers_.empty[(index_ == 0 ? stages_ : index_) - 1]);
   }
 
   /// In a cluster of two, whose producers fill each other's stages.

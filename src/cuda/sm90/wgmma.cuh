@@ -19,11 +19,13 @@ __device__ auto wgmma_instruction() {
     if constexpr (kN == 32) return MMA_64x32x16_F32F16F16_SS<kA, kB>{};
     if constexpr (kN == 64) return MMA_64x64x16_F32F16F16_SS<kA, kB>{};
     if constexpr (kN == 128) return MMA_64x128x16_F32F16F16_SS<kA, kB>{};
+    if constexpr (kN == 256) return MMA_64x256x16_F32F16F16_SS<kA, kB>{};
   } else {
     if constexpr (kN == 16) return MMA_64x16x16_F32BF16BF16_SS<kA, kB>{};
     if constexpr (kN == 32) return MMA_64x32x16_F32BF16BF16_SS<kA, kB>{};
     if constexpr (kN == 64) return MMA_64x64x16_F32BF16BF16_SS<kA, kB>{};
     if constexpr (kN == 128) return MMA_64x128x16_F32BF16BF16_SS<kA, kB>{};
+    if constexpr (kN == 256) return MMA_64x256x16_F32BF16BF16_SS<kA, kB>{};
   }
 }
 
