@@ -14,6 +14,7 @@ from torch import Tensor
 from brickwork._checks import Shape, as_count, as_shape, check_same, check_type, padded_to
 from brickwork._limits import as_block_size, check_grid_size, check_indices
 from brickwork._mask_mod import PAIRS_PER_CALL, MaskMod, check_kept
+from brickwork._mask_table import DROPPED, mask_table
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -39,7 +40,7 @@ def write(
         *_as_lists(listed & ~full),
         *_as_lists(full),
         BLOCK_SIZE=new_size,
-        mask_mod=_lookup(size, kept, partial, None if masked is None else masked[1]),
+        mask_mod=_lookup(size, kept, masked),
         seq_lengths=tokens,
     )
 
@@ -120,14 +121,11 @@ def _any_within(grid: Tensor, axis: int, first: Tensor, last: Tensor) -> Tensor:
     )
 
 
-def _lookup(size: int, kept: Tensor, partial: Tensor, bits: Tensor | None) -> MaskMod:
+def _lookup(size: int, kept: Tensor, masked: tuple[Tensor, Tensor] | None) -> MaskMod:
     """Exact for every pair, as uncompiled FlexAttention ignores the lists of blocks."""
     batches, heads, rows, cols = kept.shape
-    # Slot 0 keeps nothing, slot 1 everything, and the masks follow.
-    slots = kept.int().flatten()
-    slots[partial.flatten()] = torch.arange(2, 2 + int(partial.sum()), dtype=torch.int32, device=kept.device)
-    ends = torch.tensor([0, 255], dtype=torch.uint8, device=kept.device)
-    table = None if bits is None else torch.cat([ends.repeat_interleave(size * size // 8), bits])
+    slots, masks = (x.flatten() for x in mask_table(size, kept, masked))
+    table = None if masked is None else masks
 
     def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         cell = query // size * cols + key // size
@@ -136,7 +134,7 @@ def _lookup(size: int, kept: Tensor, partial: Tensor, bits: Tensor | None) -> Ma
         if heads > 1:
             cell = cell + head * (rows * cols)
         if table is None:
-            return slots[cell] != 0
+            return slots[cell] != DROPPED
         byte = table[(slots[cell].long() * size + query % size) * (size // 8) + key % size // 8]
         return (byte.int() >> (key % 8).int()) & 1 != 0
 

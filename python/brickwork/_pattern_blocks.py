@@ -5,9 +5,8 @@ from torch import Tensor
 
 from brickwork._index import build_index
 from brickwork._layout import Layout
+from brickwork._mask_table import DROPPED, FIRST_PARTIAL, mask_table
 from brickwork._pattern import Pattern
-
-_DROPPED, _KEPT, _FIRST_PARTIAL = 0, 1, 2
 
 
 def layout_of(pattern: Pattern | Layout) -> Layout:
@@ -15,19 +14,11 @@ def layout_of(pattern: Pattern | Layout) -> Layout:
 
 
 class PatternBlocks:
-    """A pattern as a table of bit masks, and for each block of the grid its row of that table."""
-
     def __init__(self, pattern: Pattern | Layout) -> None:
         layout = layout_of(pattern)
         self.shape, self.block_size = layout.shape, layout.block_size
-        self._slots = layout.grid.to(torch.int32)
-        mask_shape = (self.block_size, self.block_size // 8)
-        self._masks = torch.zeros(_FIRST_PARTIAL, *mask_shape, dtype=torch.uint8, device=layout.device)
-        self._masks[_KEPT] = 0xFF
-        if isinstance(pattern, Pattern):
-            self._masks = torch.cat([self._masks, pattern._bits.view(-1, *mask_shape)])
-            rows = torch.arange(_FIRST_PARTIAL, len(self._masks), dtype=torch.int32, device=layout.device)
-            self._slots.masked_scatter_(pattern._partial.grid, rows)
+        masked = (pattern._partial.grid, pattern._bits) if isinstance(pattern, Pattern) else None
+        self._slots, self._masks = mask_table(self.block_size, layout.grid, masked)
 
     def keeps(self, batch: tuple[Tensor, ...], i: Tensor, j: Tensor) -> Tensor:
         """Whether the pairs are kept. The indices broadcast, and `batch` has one for each batch axis."""
@@ -39,9 +30,9 @@ class PatternBlocks:
     def select(self, rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> Pattern:
         """The pattern of these block rows and block columns, whose last ones end at `shape`."""
         slots = self._slots.index_select(-2, rows).index_select(-1, cols)
-        is_partial = slots >= _FIRST_PARTIAL
+        is_partial = slots >= FIRST_PARTIAL
         bits = build_index(lambda: self._masks[slots[is_partial]].flatten())
-        layout, partial = (Layout(grid, self.block_size, shape) for grid in (slots != _DROPPED, is_partial))
+        layout, partial = (Layout(grid, self.block_size, shape) for grid in (slots != DROPPED, is_partial))
         return Pattern._join(layout, partial, bits)
 
     def first(self, tokens: int) -> Pattern:
