@@ -24,15 +24,23 @@ void allow_shared_memory(const Queue& queue, int bytes) {
   devices_done |= bit;
 }
 
+/// `rows` of `thread_blocks` each, which the kernel tells apart by blockIdx.y.
 template <auto kKernel, class... Arguments>
-void launch(const Queue& queue, int64_t thread_blocks, int threads, int shared_bytes,
-            const Arguments&... arguments) {
+void launch_rows(const Queue& queue, std::size_t rows, int64_t thread_blocks, int threads, int shared_bytes,
+                 const Arguments&... arguments) {
   if (thread_blocks > kMaxThreadBlocks) {
     fail(queue.op, "the problem needs ", thread_blocks, " thread blocks, expected at most ",
          kMaxThreadBlocks);
   }
-  kKernel<<<static_cast<unsigned>(thread_blocks), threads, shared_bytes, stream_of(queue)>>>(arguments...);
+  const dim3 grid(static_cast<unsigned>(thread_blocks), static_cast<unsigned>(rows));
+  kKernel<<<grid, threads, shared_bytes, stream_of(queue)>>>(arguments...);
   check(queue.op, cudaGetLastError());
+}
+
+template <auto kKernel, class... Arguments>
+void launch(const Queue& queue, int64_t thread_blocks, int threads, int shared_bytes,
+            const Arguments&... arguments) {
+  launch_rows<kKernel>(queue, 1, thread_blocks, threads, shared_bytes, arguments...);
 }
 
 __device__ __forceinline__ int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

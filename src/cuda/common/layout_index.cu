@@ -284,15 +284,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <auto kKernel, class Argument>
-void launch_rows(const Queue& queue, int64_t thread_blocks, std::size_t rows, const Argument& argument) {
-  if (thread_blocks > kMaxThreadBlocks)
-    fail(queue.op, "the layout needs ", thread_blocks, " thread blocks, expected at most ", kMaxThreadBlocks);
-  const dim3 grid(static_cast<unsigned>(thread_blocks), static_cast<unsigned>(rows));
-  kKernel<<<grid, kThreads, 0, stream_of(queue)>>>(argument);
-  check(queue.op, cudaGetLastError());
-}
-
 }  // namespace
 
 void rank_words(const Queue& queue, std::span<const UnrankedLayout> layouts, GridReport* reports) {
@@ -309,10 +300,10 @@ void rank_words(const Queue& queue, std::span<const UnrankedLayout> layouts, Gri
     runs = std::max({runs, Axis(index, false).runs(), Axis(index, true).runs()});
   }
   if (tiles <= kFewTiles) {
-    launch_rows<few_tiles_kernel>(queue, 1, layouts.size(), together);
+    launch_rows<few_tiles_kernel>(queue, layouts.size(), 1, kThreads, 0, together);
   } else {
-    launch_rows<bits_kernel>(queue, tiles, layouts.size(), together);
-    launch_rows<ranks_kernel>(queue, runs, 2 * layouts.size(), together);
+    launch_rows<bits_kernel>(queue, layouts.size(), tiles, kThreads, 0, together);
+    launch_rows<ranks_kernel>(queue, 2 * layouts.size(), runs, kThreads, 0, together);
   }
   if (mailbox) mailbox->collect(reports, layouts.size() * sizeof(GridReport));
 }
@@ -323,7 +314,7 @@ void write_entries(const Queue& queue, std::span<const LayoutIndex> indices) {
     bands = std::max({bands, index.source_batches * index.cols.words_per_line * bands_along(index.rows),
                       index.source_batches * index.rows.words_per_line * bands_along(index.cols)});
   }
-  launch_rows<entries_kernel>(queue, bands, 2 * indices.size(), Together(indices));
+  launch_rows<entries_kernel>(queue, 2 * indices.size(), bands, kThreads, 0, Together(indices));
 }
 
 }  // namespace brickwork::cuda
