@@ -5,7 +5,8 @@
 // queries. Own keys are read throughout their tile, so they have slots outside the ring.
 //
 // A consumer's time per step is mostly latency, so it waits once, for the stage, which vouches for the
-// message too. Every lane arrives on the barriers of messages, as racecheck does not take one for its warp.
+// message too. Racecheck does not take one lane's arrival for its warp's, so after plain loads and stores
+// every lane arrives for itself.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -18,6 +19,8 @@ namespace brickwork::cuda::sm90 {
 
 constexpr int kGroupWarps = kWarpgroupThreads / kWarpSize;
 constexpr int kMessages = 8;
+/// What a consumer warp adds to a stage's `empty` barrier: one for each lane, and one that waits for loads.
+constexpr int kWarpArrivals = kWarpSize + 1;
 /// A slot is one or two panels of kUnit columns, whose rows are swizzled.
 constexpr int kRowBytes = kUnit * kElementBytes;
 constexpr int kPanelBytes = kUnit * kRowBytes;
@@ -97,25 +100,28 @@ struct AttentionMemory {
   Message messages[Config::kConsumers][kMessages];
   BarrierPair message_barriers[Config::kConsumers][kMessages];
   BarrierPair slot_barriers[Config::kSlotPairs];
-  /// Where a loader waits for a stage that it must mend before it hands it on.
+  /// Where a loader waits for a stage that it must mend, and then for its own lanes.
   BarrierPair mending_barriers[Config::kConsumers];
+  /// Nothing waits here.
+  BarrierPair idle_barriers;
   uint32_t survey_counts[3];
 };
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 /// Never a branch.
-__device__ __forceinline__ void arrive_if(bool condition, uint64_t& barrier) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1]; }" ::"r"(
-                   int{condition}),
-               "r"(cute::cast_smem_ptr_to_uint(&barrier))
-               : "memory");
+__device__ __forceinline__ void arrive_if(bool condition, uint64_t& barrier, int count = 1) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1], %2; }" ::"r"(
+          int{condition}),
+      "r"(cute::cast_smem_ptr_to_uint(&barrier)), "r"(count)
+      : "memory");
 }
 
 /// For a whole warp.
-__device__ __forceinline__ void arrive(uint64_t& barrier) {
+__device__ __forceinline__ void arrive(uint64_t& barrier, int count = 1) {
   __syncwarp();
-  arrive_if(lane_id() == 0, barrier);
+  arrive_if(lane_id() == 0, barrier, count);
 }
 
 /// One of the 16-byte vectors of a panel's row.
@@ -140,8 +146,9 @@ class Channels {
     start(memory.message_barriers[0], Config::kConsumers * kMessages, kWarpSize,
           (team_warps + 1) * kWarpSize);
     start(memory.slot_barriers, Config::kSlotPairs, 1,
-          threadIdx.x < Config::kStages ? team_warps : kGroupWarps);
-    start(memory.mending_barriers, Config::kConsumers, 1, 1);
+          threadIdx.x < Config::kStages ? team_warps * kWarpArrivals : kGroupWarps);
+    start(memory.mending_barriers, Config::kConsumers, 1, kWarpSize);
+    start(&memory.idle_barriers, 1, 1, 1);
     cutlass::arch::fence_barrier_init();
     __syncthreads();
   }
@@ -178,7 +185,7 @@ class Channels {
 
   /// For a consumer: releases the stage and the message.
   __device__ __forceinline__ void finish_step() {
-    arrive(stage_barriers().empty);
+    arrive(stage_barriers().empty, kWarpArrivals);
     Barrier::arrive(&message_barriers().empty);
     next_stage();
     next_message();

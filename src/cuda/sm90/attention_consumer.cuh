@@ -99,11 +99,11 @@ class AttentionConsumer {
       if (++slot % 2 == 0) reader.next_stage();
     };
     (load(tensors), ...);
-    // A barrier does not wait for queued loads, so the lane that arrives is picked by what they return.
-    const bool arrives = lane_id() == __popc(__ballot_sync(kAllLanes, loaded == 0)) % kWarpSize;
+    // A barrier does not wait for queued loads, so the lane that arrives twice is picked by what they return.
+    const bool is_picked = lane_id() == __popc(__ballot_sync(kAllLanes, loaded == 0)) % kWarpSize;
 #pragma unroll 1
     for (int stage = Config::own_stages(params.schedule.teams); stage > 0; --stage) {
-      arrive_if(arrives, channels.stage_barriers().empty);
+      arrive_if(true, channels.stage_barriers().empty, is_picked ? 2 : 1);
       channels.next_stage();
       channels.wait_for_stage();
     }
@@ -197,7 +197,7 @@ class AttentionConsumer {
     int32_t signs = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) signs |= __float_as_int(weights[i]);
-    arrive_if(signs < 0, channels.memory().mending_barriers[0].empty);
+    arrive_if(signs < 0, channels.memory().idle_barriers.empty);
   }
 
   __device__ __forceinline__ static void round(Weights& weights, const Scores& scores) {

@@ -138,7 +138,8 @@ class Loader {
   __device__ __forceinline__ void load_stage(const Step& keys_side, const Step& values_side) {
     BarrierPair& barriers = channels_.stage_barriers();
     const bool mends = keys_side.has(Message::kHasPadding) || values_side.has(Message::kHasPadding);
-    uint64_t& landed = mends ? channels_.memory().mending_barriers[team_].full : barriers.full;
+    BarrierPair& mending = channels_.memory().mending_barriers[team_];
+    uint64_t& landed = mends ? mending.full : barriers.full;
     Barrier::wait(&barriers.empty, channels_.stage_phase() ^ 1U);
     if (cute::elect_one_sync()) {
       Barrier::arrive_and_expect_tx(&landed, (keys_side.slots() + values_side.slots()) * Config::kSlotBytes);
@@ -147,10 +148,12 @@ class Loader {
     }
     if (mends) {
       Barrier::wait(&landed, mending_phase_);
-      mending_phase_ ^= 1U;
       clear_padding(keys_side, 0);
       clear_padding(values_side, 1);
       cutlass::arch::fence_view_async_shared();
+      Barrier::arrive(&mending.empty);
+      Barrier::wait(&mending.empty, mending_phase_);
+      mending_phase_ ^= 1U;
       arrive(barriers.full);
     }
     channels_.next_stage();
