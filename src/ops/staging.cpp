@@ -72,7 +72,11 @@ Staged::Staged(const Call& call, const BlockView& original, Use use, Order order
 }
 
 const BlockView& Staged::load() const {
-  if (irregular_) run_copy(call_, *irregular_, without_repeats(view_.values));
+  if (!irregular_) return view_;
+  // The padding gets zeros, as initcheck takes the copy of a cut vector for a read of all of it.
+  TensorView padded = without_repeats(view_.values);
+  padded.shape[-1] = round_up(padded.shape[-1], alignment_of(padded));
+  run_copy(call_, *irregular_, padded);
   return view_;
 }
 

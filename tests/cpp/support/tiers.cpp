@@ -1,17 +1,25 @@
 #include "support/tiers.h"
 
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 
 namespace brickwork::test {
 namespace {
 
+Tensor scratch(const Dims& shape, Device device) {
+  // Poison counts as a write, and so would hide a read of unwritten scratch from initcheck.
+  static const bool leaves_unwritten = std::getenv("UNWRITTEN_SCRATCH") != nullptr;
+  if (leaves_unwritten) return {shape, DType::kUInt8, device};
+  const Tensor host(shape, DType::kUInt8);
+  std::memset(host.view().data, 0xFF, shape.product());
+  return device.is_cuda() ? host.to(device) : host;
+}
+
 class PoisonedAllocator final : public Allocator {
  public:
   Buffer allocate(std::size_t bytes, Device device, void* /*stream*/) override {
-    const Tensor host({static_cast<std::int64_t>(bytes)}, DType::kUInt8);
-    std::memset(host.view().data, 0xFF, bytes);
-    const auto owner = std::make_shared<Tensor>(device.is_cuda() ? host.to(device) : host);
+    const auto owner = std::make_shared<Tensor>(scratch({static_cast<std::int64_t>(bytes)}, device));
     return {owner, owner->view().data};
   }
 };
