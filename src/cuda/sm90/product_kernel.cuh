@@ -6,6 +6,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cuda/common/early_launch.cuh"
+#include "cuda/sm90/product_pairs.cuh"
 #include "cuda/sm90/product_store.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
@@ -50,6 +51,7 @@ class BoxLoader {
 struct Control {
   RingBarriers ring;
   HeavyColumns heavy;
+  PairMailbox pairs;
 };
 static_assert(sizeof(Control) <= kControlBytes);
 

@@ -239,14 +239,9 @@ __global__ void __launch_bounds__((region_warps(kBlock) + 1) * kWarpSize, 1)
   extern __shared__ __align__(kStageAlignment) char shared[];
   ThreadBlock block(p, shared, 2 * kWarps);
   if (!is_wanted(p)) return;
+  PairTaker pairs(block.control.pairs, kWarps + 1);
   cute::cluster_sync();
-  // One producer asks for the cluster's next pair once it has started its last load. The other warps arrive
-  // at the barrier beforehand, so that it need not wait for them.
-  const uint32_t rank = blockIdx.x % 2;
-  const bool takes = block.warp == kWarps && rank == 0;
-  uint32_t* next_pairs = block.ring.next_tiles();
-  for (uint32_t number = blockIdx.x, slot = 0; number < p.tiles; slot ^= 1) {
-    if (!takes) __cluster_barrier_arrive();
+  for (uint32_t number = blockIdx.x; number < p.tiles; number = pairs.next()) {
     const uint32_t blocks = Region(p, number).blocks();
     const uint32_t passes = (max(blocks, Region(p, number ^ 1).blocks()) + kCapacity - 1) / kCapacity;
     for (uint32_t pass = 0; pass < passes; ++pass) {
@@ -259,16 +254,7 @@ __global__ void __launch_bounds__((region_warps(kBlock) + 1) * kWarpSize, 1)
         RegionWarp<kDType, kBlock>(p, block, own).run(number);
       }
     }
-    if (takes) {
-      const bool counts = p.counter != nullptr && lane_id() == 0;
-      const uint32_t next = uniform(counts ? gridDim.x + atomicAdd(p.counter, 2) : p.tiles);
-      if (lane_id() < 2)
-        *static_cast<uint32_t*>(__cluster_map_shared_rank(next_pairs + slot, lane_id())) = next;
-      __syncwarp();
-      __cluster_barrier_arrive();
-    }
-    __cluster_barrier_wait();
-    number = uniform(next_pairs[slot]) + rank;
+    if (block.warp == kWarps && blockIdx.x % 2 == 0) pairs.take(p);
   }
   // The other thread block may still be releasing this one's stages.
   cute::cluster_sync();
