@@ -42,7 +42,8 @@ void softmax_backward(const TensorView& grad, const BlockView& result, const Ten
 enum class Reduction : std::uint8_t { kSum, kMax };
 
 /// Reduces the stored elements of sparse `x` along `axis`, -1 or -2, into `out`, contiguous [*batch, rows] or
-/// [*batch, cols]. NaN propagates, and a line without elements gives 0 or -inf.
+/// [*batch, cols]. It has the dtype of `x`, or float32 for a half type. NaN propagates, and a line without
+/// elements gives 0 or -inf.
 void reduce(Reduction reduction, const BlockView& x, int axis, const TensorView& out,
             const Context& context = {});
 

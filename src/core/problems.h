@@ -78,6 +78,8 @@ struct ReduceProblem {
   DType dtype = DType::kFloat32;
   int64_t batches = 1;
   Reduction reduction = Reduction::kSum;
+  /// Whether `out` holds float32 although `dtype` is a half type.
+  bool widens = false;
 };
 
 /// out = x (arithmetic) y, and zero in the padding. The problem's batch is that of `out`, which is sparse,

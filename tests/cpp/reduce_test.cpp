@@ -83,6 +83,13 @@ TEST_P(Reduce, HalfSumsDoNotSaturate) {
          .draw = Draw::kOnes});
 }
 
+TEST_P(Reduce, HalfTypesIntoFloat32) {
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    for (const int block : {16, 64})
+      sweep({.shape = {2, 70, 135}, .dtype = dtype, .x = {.block = block}, .widens = true});
+  }
+}
+
 TEST_P(Reduce, ExpandedBatches) {
   for (const Dims& batch : {Dims{}, Dims{2}, Dims{2, 1, 1}, Dims{3, 1}, Dims{2, 1, 2}, Dims{2, 3, 2}})
     sweep({.shape = {2, 3, 2, 40, 56}, .dtype = any_dtype(), .x = {.block = 16, .source_batch = batch}});

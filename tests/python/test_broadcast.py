@@ -84,6 +84,16 @@ def test_each_gradient_has_the_dtype_of_its_input(device):
     check_exactly(s.operand * column.leaf, s.source * column.source, s, column, grid=s.grid)
 
 
+@each_dtype([torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dense_shape", [(5, 1, 1), (1,), (70, 1), (100,)], ids=str)
+def test_a_half_gradient_is_rounded_only_after_its_last_sum(tier_device, dtype, dense_shape):
+    s = sparse_matrix(integers(5, 70, 100), 16, dtype, tier_device)
+    dense = dense_matrix(integers(*dense_shape), dtype, tier_device)
+    incoming = torch.randint(-255, 256, (5, 70, 100)) * element_mask(s.grid, 16, (5, 70, 100))
+    (s.operand + dense.leaf).values.backward(blocks_of(incoming, s.grid, 16).to(tier_device, dtype))
+    assert torch.equal(dense.leaf.grad.cpu(), incoming.double().sum_to_size(dense_shape).to(dtype))
+
+
 @each_operator
 def test_complex_gradients(device, function):
     x = (powers_of_two(20, 40) * (1 + 1j)).to(device).requires_grad_()

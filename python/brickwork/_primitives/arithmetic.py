@@ -16,10 +16,10 @@ Term = tuple[Tensor, bool]
 """A tensor, and whether it is values in the result's layout. If not, it broadcasts to that layout's shape."""
 
 
-def reduce(reduction: str, values: Tensor, layout: Layout, axis: int) -> Tensor:
-    """The "sum" or "amax" along `axis`, -1 or -2, which is dropped."""
+def reduce(reduction: str, values: Tensor, layout: Layout, axis: int, widens: bool = False) -> Tensor:
+    """The "sum" or "amax" along `axis`, -1 or -2, which is dropped. `widens` gives half types float32."""
     run = _Reduce.apply if needs_autograd(values) else _reduce_for(values)
-    return run(values, layout, reduction, axis)
+    return run(values, layout, reduction, axis, widens)
 
 
 def combine(arithmetic: str, x: Term, y: Term, layout: Layout) -> Tensor:
@@ -28,12 +28,13 @@ def combine(arithmetic: str, x: Term, y: Term, layout: Layout) -> Tensor:
     return run(x[0], x[1], y[0], y[1], layout, arithmetic)
 
 
-def _allocate_lines(values: Tensor, layout: Layout, _reduction: str, axis: int) -> Tensor:
-    return new_output(values, None, (*layout._shape[:-2], layout._shape[-2 if axis == -1 else -1]))
+def _allocate_lines(values: Tensor, layout: Layout, _reduction: str, axis: int, widens: bool) -> Tensor:
+    dtype = torch.promote_types(values.dtype, torch.float32) if widens else values.dtype
+    return values.new_empty(*layout._shape[:-2], layout._shape[-2 if axis == -1 else -1], dtype=dtype)
 
 
-def _run_reduce(values: Tensor, layout: Layout, reduction: str, axis: int) -> Tensor:
-    out = _allocate_lines(values, layout, reduction, axis)
+def _run_reduce(values: Tensor, layout: Layout, reduction: str, axis: int, widens: bool) -> Tensor:
+    out = _allocate_lines(values, layout, reduction, axis, widens)
     _C.reduce(out, values, layout, reduction, axis)
     return out
 
@@ -52,7 +53,9 @@ def _run_combine(
 
 
 _reduce_for = define_kernel(
-    "reduce(Tensor values, Layout layout, str reduction, int axis) -> Tensor", _run_reduce, _allocate_lines
+    "reduce(Tensor values, Layout layout, str reduction, int axis, bool widens) -> Tensor",
+    _run_reduce,
+    _allocate_lines,
 )
 _combine_for = define_kernel(
     "combine(Tensor x, bool x_sparse, Tensor y, bool y_sparse, Layout layout, str arithmetic) -> Tensor",
@@ -67,31 +70,32 @@ def _spread(lines: Tensor, layout: Layout, axis: int) -> Tensor:
 
 
 def _amax_gradient(grad: Tensor, values: Tensor, result: Tensor, layout: Layout, axis: int) -> Tensor:
-    is_largest = values == _spread(result.detach(), layout, axis)
+    is_largest = (values == _spread(result.detach().to(values.dtype), layout, axis)).to(grad.dtype)
     # Half types cannot hold every count.
-    ties = reduce("sum", is_largest.to(torch.promote_types(grad.dtype, torch.float32)), layout, axis)
+    ties = reduce("sum", is_largest, layout, axis, widens=True)
     # An empty line must not divide by zero. A line with NaN does, and so passes it on as torch.amax does.
     ties = torch.where(result.isnan(), ties, ties.clamp(min=1))
     share = (grad / ties).to(grad.dtype).unsqueeze(axis)
-    return combine("mul", (is_largest.to(grad.dtype), True), (share, False), layout)
+    return combine("mul", (is_largest, True), (share, False), layout)
 
 
 @differentiates("reduce")
 class _Reduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, layout: Layout, reduction: str, axis: int) -> Tensor:
-        result = _reduce_for(values)(values, layout, reduction, axis)
+    def forward(ctx: Any, values: Tensor, layout: Layout, reduction: str, axis: int, widens: bool) -> Tensor:
+        result = _reduce_for(values)(values, layout, reduction, axis, widens)
         if reduction == "amax":
             ctx.save_for_backward(values, result)
-        ctx.layout, ctx.reduction, ctx.axis = for_backward(layout), reduction, axis
+        ctx.layout, ctx.reduction, ctx.axis, ctx.dtype = for_backward(layout), reduction, axis, values.dtype
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = grad.to(ctx.dtype)
         if ctx.reduction == "sum":
-            return _spread(grad, ctx.layout, ctx.axis), None, None, None
+            return _spread(grad, ctx.layout, ctx.axis), None, None, None, None
         values, result = ctx.saved_tensors
-        return _amax_gradient(grad, values, result, ctx.layout, ctx.axis), None, None, None
+        return _amax_gradient(grad, values, result, ctx.layout, ctx.axis), None, None, None, None
 
 
 def _sum_to(values: Tensor, layout: Layout, shape: Shape | None) -> Tensor:
@@ -102,7 +106,10 @@ def _sum_to(values: Tensor, layout: Layout, shape: Shape | None) -> Tensor:
         return torch.complex(_sum_to(values.real, layout, shape), _sum_to(values.imag, layout, shape))
     for axis in (-1, -2):
         if shape[axis] == 1:
-            return reduce("sum", values, layout, axis).unsqueeze(axis).sum_to_size(shape)
+            # Lines that are summed further must not be rounded yet, nor overflow.
+            widens = shape[:-2] != layout._shape[:-2] or shape[-3 - axis] == 1
+            lines = reduce("sum", values, layout, axis, widens)
+            return lines.unsqueeze(axis).sum_to_size(shape).to(values.dtype)
     return copy(values, layout, False, None).sum_to_size(shape)
 
 

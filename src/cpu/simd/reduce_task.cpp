@@ -26,11 +26,12 @@ class StripReducer {
     }
   }
 
-  void write(T* out, int64_t rows) const {
+  template <class Out>
+  void write(Out* out, int64_t rows) const {
     for (int first = 0; first < rows; first += kLanes) {
-      T results[kLanes];
+      Out results[kLanes];
       store(results, by_col_ ? totals_[first / kLanes] : fold_lanes(totals_ + first));
-      __builtin_memcpy(out + first, results, lesser<int64_t>(kLanes, rows - first) * sizeof(T));
+      __builtin_memcpy(out + first, results, lesser<int64_t>(kLanes, rows - first) * sizeof(Out));
     }
   }
 
@@ -135,8 +136,10 @@ void reduce_strip(const ReduceProblem& problem, const RowStrip& strip) {
     const int64_t cols = lesser(size, x.cols - x.index.rows.cell_of[entry] * size);
     reducer.add(start(entry), cols, start(lesser(entry + ahead, x.index.source_nnz - 1)));
   }
-  reducer.write(static_cast<T*>(problem.out) + strip.batch * x.rows + row,
-                lesser<int64_t>(strip.rows, x.rows - row));
+  const int64_t line = strip.batch * x.rows + row;
+  const int64_t rows = lesser<int64_t>(strip.rows, x.rows - row);
+  if (problem.widens) return reducer.write(static_cast<RealOf<T>*>(problem.out) + line, rows);
+  reducer.write(static_cast<T*>(problem.out) + line, rows);
 }
 
 }  // namespace

@@ -15,6 +15,15 @@ struct Reducer {
   __device__ A operator()(A x, A y) const { return kReduction == Reduction::kSum ? x + y : maximum(x, y); }
 };
 
+template <class T>
+__device__ void write_total(const ReduceProblem& p, int64_t line, Accumulator<T> total) {
+  if (sizeof(T) == 2 && p.widens) {
+    static_cast<Accumulator<T>*>(p.out)[line] = total;
+  } else {
+    static_cast<T*>(p.out)[line] = static_cast<T>(total);
+  }
+}
+
 template <class T, Reduction kReduction>
 __global__ void __launch_bounds__(kRowThreads)
     reduce_along_kernel(const __grid_constant__ ReduceProblem p, const __grid_constant__ RowTeams teams) {
@@ -46,8 +55,7 @@ __global__ void __launch_bounds__(kRowThreads)
     for (int i = 0; i < kSize; ++i) total = i < inside ? reducer(total, element<T>(loaded, i)) : total;
   }
   total = row.reduce(total, exchange, reducer);
-  if (row.leads() && row.row() < p.x.rows)
-    static_cast<T*>(p.out)[row.batch * p.x.rows + row.row()] = static_cast<T>(total);
+  if (row.leads() && row.row() < p.x.rows) write_total<T>(p, row.batch * p.x.rows + row.row(), total);
 }
 
 /// A thread block takes up to 128 bytes of neighbouring rows; a thread, one vector of them in every so many
@@ -114,7 +122,7 @@ __global__ void __launch_bounds__(kRowThreads, 4)
   A total = reducer.neutral();
   for (uint32_t warp = 0; warp < blockDim.x / kWarpSize; ++warp)
     total = reducer(total, exchange[warp][threadIdx.x]);
-  static_cast<T*>(p.out)[batch * x.rows + first_row + threadIdx.x] = static_cast<T>(total);
+  write_total<T>(p, batch * x.rows + first_row + threadIdx.x, total);
 }
 
 template <class T, Reduction kReduction>

@@ -12,6 +12,8 @@ struct ReduceCase {
   Storage x;
   Draw draw = Draw::kSummable;
   bool misaligned_out = false;
+  /// Whether the results are float32.
+  bool widens = false;
 };
 
 class ReduceTest : public OnTier {

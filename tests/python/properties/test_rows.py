@@ -68,8 +68,7 @@ def test_arithmetic(trial):
     x, y = (other, s) if reflected else (s, other)
     expected = function(torch.where(mask, x.dense, 1), torch.where(mask, y.dense, 1))
     result = sparse_result(trial.run(function, x.given, y.given), expected, s.blocks.grid)
-    # Half types round before they sum over the batch.
-    trial.check(result, exact_gradients=trial.dtype.itemsize > 2 or other.shape[:-2] == shape[:-2])
+    trial.check(result)
 
 
 @holds(40)
@@ -83,5 +82,4 @@ def test_outer_add(trial):
     common = torch.broadcast_shapes(x.shape[:-1], y.shape[:-1], blocks.layout.shape[:-2])
     expected = (x.dense[..., None] + y.dense[..., None, :]).expand(*common, -1, -1)
     result = trial.run(bw.outer_add, x.given, y.given, blocks.layout)
-    is_exact = trial.dtype.itemsize > 2 or x.shape[:-1] == y.shape[:-1] == common
-    trial.check(sparse_result(result, expected, blocks.expand(common).grid), exact_gradients=is_exact)
+    trial.check(sparse_result(result, expected, blocks.expand(common).grid))
