@@ -21,6 +21,7 @@ VIEWS = {
     "part of a wider tensor": lambda x: torch.cat([x, x], -1)[..., x.shape[-1] :],
     "one for the whole batch": lambda x: x[:1].expand(x.shape),
     "one token for all": lambda x: x[:, :, :1].expand(x.shape),
+    "one feature for all": lambda x: (x[..., :1] / 4).expand(x.shape),  # Keeps the scores of a usual size.
     "lazily negated": torch._neg_view,
 }
 

@@ -9,11 +9,11 @@ def poison_of(dtype):
     return True if dtype == torch.bool else torch.iinfo(dtype).max
 
 
-def repeating(choose, x):
-    """Now and then, `x` with one slice in place of all along an axis."""
+def repeating(choose, x, axes=None):
+    """Now and then, `x` with one slice in place of all along an axis, or along one of the first `axes`."""
     if x.numel() == 0 or x.ndim == 0 or not choose.chance("repeats", 10):
         return x
-    return x.narrow(choose.integer("repeating axis", 0, x.ndim - 1), 0, 1).expand(x.shape)
+    return x.narrow(choose.integer("repeating axis", 0, (axes or x.ndim) - 1), 0, 1).expand(x.shape)
 
 
 def arranged(choose, x):

@@ -26,6 +26,12 @@ def draw_heads(trial):
     return batch, key_heads * group, key_heads
 
 
+def draw_tokens(trial, name, shape, spread, terms=1):
+    """Only whole heads repeat. Equal tokens or features make a gradient's terms cancel, which leaves errors
+    far above its size in PyTorch's attention too. test_attention_pitfalls.py has those strides."""
+    return trial.dense(name, shape, lambda s: trial.numbers(s, spread=spread), terms, repeating_axes=2)
+
+
 def draw_mask(trial, batch, heads, key_heads, tokens):
     own = ()
     if trial.choose.chance("batched pattern") and heads:
@@ -110,10 +116,10 @@ def check_attention(trial, has_score_terms):
     )
     scores = (batch, heads, *tokens)
     # Sharp scores let each block of a long row matter.
-    q = trial.dense("q", (batch, heads, tokens[0], dim), lambda shape: trial.numbers(shape, spread=4))
+    q = draw_tokens(trial, "q", (batch, heads, tokens[0], dim), 4)
     sharers = max(heads * tokens[0] / max(key_heads * tokens[1], 1), 1)
-    k = trial.dense("k", (batch, key_heads, tokens[1], dim), lambda s: trial.numbers(s, spread=1.5), sharers)
-    v = trial.dense("v", (*k.shape[:3], value_dim), lambda s: trial.numbers(s, spread=2), sharers)
+    k = draw_tokens(trial, "k", (batch, key_heads, tokens[1], dim), 1.5, sharers)
+    v = draw_tokens(trial, "v", (*k.shape[:3], value_dim), 2, sharers)
     pattern, mask = draw_mask(trial, batch, heads, key_heads, tokens)
     options = {"causal": choose.chance("causal", 3)}
     if choose.chance("has lengths", 3):

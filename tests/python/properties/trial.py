@@ -153,9 +153,9 @@ class Trial:
         whole = torch.randint(-3, 4, shape, dtype=torch.int8, device=self.device)
         return whole > 0 if dtype == torch.bool else whole.to(dtype)
 
-    def _place(self, data, blocks=None):
+    def _place(self, data, blocks=None, repeating_axes=None):
         """`data` as brickwork gets it, with poison in the padding of blocks, and its wide twin."""
-        data = given = repeating(self.choose, data)
+        data = given = repeating(self.choose, data, repeating_axes)
         if (
             blocks is not None
             and 0 not in data.stride()
@@ -165,17 +165,17 @@ class Trial:
             given = torch.where(inside, data, poison_of(data.dtype))
         return arranged(self.choose, given), widened(data)
 
-    def _leaf(self, name, data, blocks=None, terms=1):
-        given, source = self._place(data, blocks)
+    def _leaf(self, name, data, blocks=None, terms=1, repeating_axes=None):
+        given, source = self._place(data, blocks, repeating_axes)
         is_smooth = data.is_floating_point() or data.is_complex()
         if is_smooth and self.trains and not self.choose.chance(f"{name} is constant", 8):
             given = given.detach().requires_grad_()
             self.leaves.append(Leaf(name, given, source.requires_grad_(), terms))
         return given, source
 
-    def dense(self, name, shape, make=None, terms=1):
+    def dense(self, name, shape, make=None, terms=1, repeating_axes=None):
         """`make` gives the elements for a shape."""
-        return Twin(*self._leaf(name, (make or self.numbers)(shape), terms=terms))
+        return Twin(*self._leaf(name, (make or self.numbers)(shape), None, terms, repeating_axes))
 
     def sparse(self, name, blocks, make=None, terms=1):
         """In `blocks`, or in new ones if that is a shape. It may be stored transposed."""
