@@ -27,8 +27,8 @@ def draw_heads(trial):
 
 
 def draw_tokens(trial, name, shape, spread, terms=1):
-    """Only whole heads repeat. Equal tokens or features make a gradient's terms cancel, which leaves errors
-    far above its size in PyTorch's attention too. test_attention_pitfalls.py has those strides."""
+    """Only whole heads repeat. Equal tokens or features cancel a gradient's terms, so that its size says
+    nothing of its rounding. test_attention_pitfalls.py has those strides."""
     return trial.dense(name, shape, lambda s: trial.numbers(s, spread=spread), terms, repeating_axes=2)
 
 
