@@ -90,14 +90,14 @@ __device__ __forceinline__ void consume(const ProductParams& p, ThreadBlock& blo
   TileStore<Config> store(p, block.warp, block.patch_buffers);
   typename TileStore<Config>::Sums sums;
   const auto accumulate = [&]<Major kWide, Major kNarrow>() {
-    while (const uint64_t mask = block.ring.wait_full()) {
+    while (const uint64_t mask = block.ring.wait_full<Config::kStepsByLanes>()) {
       pin(sums);
       multiply.template operator()<kWide, kNarrow>(sums, mask);
       store.return_stage(block.ring);
       // The other warpgroup keeps the tensor cores busy meanwhile, and the stage is freed at once.
       cute::warpgroup_wait<0>();
       pin(sums);
-      block.ring.release();
+      block.ring.release<Config::kStepsByLanes>();
     }
   };
   const auto with_wide = [&]<Major kWide>() {

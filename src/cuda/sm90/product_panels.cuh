@@ -10,6 +10,7 @@ template <class Element, int kWideValue, int kNarrowValue, int kDepthValue>
 struct PanelConfig {
   using T = Element;
   static constexpr bool kFindsNan = false;
+  static constexpr bool kStepsByLanes = false;
   /// With the block as its left factor, a wgmma reads 5/8 as much shared memory as the four that it replaces.
   static constexpr bool kRowsAreNarrow = kWideValue == kLongPanelWide;
   static constexpr int kNarrow = kNarrowValue;

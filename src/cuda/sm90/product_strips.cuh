@@ -13,6 +13,8 @@ template <class Element, int kBlockValue>
 struct StripConfig {
   using T = Element;
   static constexpr bool kFindsNan = true;
+  /// A shuffle would queue behind the products, which keep shared memory busy.
+  static constexpr bool kStepsByLanes = true;
   /// As the left factor, a block of kUnit is read once for both units.
   static constexpr bool kRowsAreNarrow = kBlockValue == kUnit;
   static constexpr bool kHasParts = false;

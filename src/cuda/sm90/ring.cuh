@@ -4,8 +4,8 @@
 // when the announced bytes have landed. Each consumer warp waits for `full` and arrives on `empty` when it
 // has finished reading.
 //
-// Racecheck does not follow __syncwarp to one lane's arrival. So only that lane touches the mask, the
-// barriers count lanes, and where all have written or read an order, each arrives for itself.
+// Racecheck does not follow __syncwarp to one lane's arrival. So the barriers count lanes, and either one lane
+// touches the mask and arrives for all, or each arrives for itself.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -110,10 +110,11 @@ class Ring {
 
   __device__ void wait_landed() const { Barrier::wait(full_barrier(), phase_); }
 
-  /// Returns the stage's mask.
+  /// Returns the stage's mask. Reading it `kByLanes` saves a shuffle, but the release must then match.
+  template <bool kByLanes>
   __device__ uint64_t wait_full() const {
     wait_landed();
-    return uniform(lane_id() == 0 ? barriers_.masks[index_] : 0);
+    return uniform(kByLanes || lane_id() == 0 ? barriers_.masks[index_] : 0);
   }
 
   /// Its lower half, for a lone warp.
@@ -122,9 +123,10 @@ class Ring {
     return __reduce_or_sync(kAllLanes, lane_id() == 0 ? static_cast<uint32_t>(barriers_.masks[index_]) : 0);
   }
 
+  template <bool kByLanes = false>
   __device__ void release() {
     __syncwarp();
-    if (lane_id() == 0) arrive_for(kWarpSize, &barriers_.empty[index_]);
+    if (kByLanes || lane_id() == 0) arrive_for(kByLanes ? 1 : kWarpSize, &barriers_.empty[index_]);
     advance();
   }
 
