@@ -31,6 +31,10 @@ foreach(math Float16 BFloat16 Tf32 Float32 Float64)
       "void sm80::launch_warp_product<sm80::Precision::k${math}>(const Queue&, const sm80::WarpProductParams&)")
   endif()
 endforeach()
+foreach(dtype Float16 BFloat16)
+  brickwork_instance(portable_sources sm80_direct_product_${dtype} cuda/sm80/direct_product_kernel.cuh
+    "void sm80::launch_direct_product<DType::k${dtype}>(const Queue&, const sm80::DirectProductParams&)")
+endforeach()
 brickwork_cuda_objects(brickwork_cuda "${BRICKWORK_CUDA_ARCHITECTURES}" ${portable_sources})
 
 if(BRICKWORK_WITH_SM90)

@@ -1,6 +1,7 @@
 #include "cuda/sm80/product.h"
 #include "cuda/backend.h"
 #include "cuda/common/runtime.h"
+#include "cuda/sm80/direct_product.h"
 #include "cuda/sm80/warp_product.h"
 #include "cuda/sm90/product.h"
 #include "cuda/sm90/shallow_product.h"
@@ -9,6 +10,10 @@ namespace brickwork::cuda {
 
 void product(const Queue& queue, [[maybe_unused]] CudaTier tier, const ProductProblem& problem) {
   const DeviceFacts& device = device_facts(queue.device.index);
+  if (sm80::suits_direct_loads(problem, device)) {
+    sm80::direct_product(queue, problem);
+    return;
+  }
   if constexpr (BRICKWORK_WITH_SM90 != 0) {
     if (tier == CudaTier::kSm90) {
       if (sm90::is_shallow(problem)) {

@@ -97,10 +97,20 @@ def test_long_sums_are_shared(gpu, block_size):
         check(gpu, (0.5, 0.5, 0.7), (520, 20003, 392), block_size, dtype, transposed)
     # Every number of parts.
     for thousands in range(2, 9):
-        check(gpu, (None, None, 0.3), (264, 1024 * thousands + 8, 392), block_size)
+        check(gpu, (None, None, 0.3), (264, 1024 * thousands + 4, 392), block_size)
     # The gradient of the shared factor sums over the batch.
     for count in (3, 19):
         check(gpu, (None, 0.4, None), (2504, 300, 264), block_size, batches=((count,), ()))
+
+
+@each_dtype(HALF_DTYPES)
+@pytest.mark.parametrize("block_size", [*BLOCK_SIZES, 256])
+def test_thin_factors_load_directly(gpu, dtype, block_size):
+    for width, transposed in itertools.product([1, 7, 16, 28, 64, 100], ORIENTATIONS):
+        check(gpu, (None, 0.2, None), (width, 4104, 4099), block_size, dtype, transposed)
+        check(gpu, ("skewed", None, None), (2501, 6008, width), block_size, dtype, transposed)
+    for batches in (((3,), (3,)), ((3,), ()), ((), (3,)), ((2, 3), (3,))):
+        check(gpu, (0.3, None, None), (1000, 2056, 16), block_size, dtype, batches=batches)
 
 
 @pytest.mark.parametrize("transposed", ORIENTATIONS)

@@ -50,6 +50,11 @@ __device__ __forceinline__ Vector<T, 2> round_pair(Accumulator<T> first, Accumul
   }
 }
 
+/// The lower halves of two pairs of a half type, or the upper ones.
+__device__ __forceinline__ uint32_t same_halves(uint32_t first, uint32_t second, int half) {
+  return __byte_perm(first, second, half == 0 ? 0x5410 : 0x7632);
+}
+
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 __device__ __forceinline__ float power_of_two(float exponent) {

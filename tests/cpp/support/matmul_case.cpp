@@ -90,6 +90,18 @@ std::ostream& operator<<(std::ostream& out, const MatmulCase& test) {
 }
 
 void MatmulTest::check(const MatmulCase& test) {
+  check_once(test);
+  // On a GPU, one kernel takes nearly all small products in half types, unless their inner size is ragged.
+  const int sparse = int{test.a.block != 0} + int{test.b.block != 0} + int{test.out.block != 0};
+  if (device().is_cuda() && element_size(test.precision.dtype) == 2 && sparse <= 1 && test.inner > 0 &&
+      test.inner % 8 == 0) {
+    MatmulCase ragged = test;
+    ragged.inner -= 4;
+    check_once(ragged);
+  }
+}
+
+void MatmulTest::check_once(const MatmulCase& test) {
   if (failed_enough()) return;
   const DType dtype = test.precision.dtype;
   Operand a(with_matrix(test.a_batch, test.rows, test.inner), dtype, test.a, device(), random);

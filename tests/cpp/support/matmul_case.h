@@ -51,6 +51,9 @@ class MatmulTest : public OnTier {
   Precision any_precision();
 
   Random random;
+
+ private:
+  void check_once(const MatmulCase& test);
 };
 
 }  // namespace brickwork::test
