@@ -119,6 +119,7 @@ class Report:
             "Reference": record.reference,
             "Ratio": "" if record.ratio is None else f"{record.ratio:.1%}",
             "x dense": f"{record.details['x dense']:.3g}" if "x dense" in record.details else "",
+            "Alone": "" if record.alone is None else _duration(record.alone),
             **{peer: _peer_cell(record, peer) for peer in PEERS},
             "Peak MiB": ", ".join(f"{who} {size / 2**20:.0f}" for who, size in record.peak_bytes.items()),
             "Floor": _verdict_cell(self.floors_of(key)),
@@ -139,5 +140,5 @@ def _peer_cell(record: Record, peer: str) -> str:
     seconds = record.peers.get(peer, "")
     if isinstance(seconds, str):
         return seconds[:60].replace("|", "/")
-    lead = "we lead," if seconds >= record.value else "**we trail**,"
-    return f"{_duration(seconds)} ({lead} {seconds / record.value:.3g}x)"
+    lead = "we lead," if seconds >= record.beside_peers else "**we trail**,"
+    return f"{_duration(seconds)} ({lead} {seconds / record.beside_peers:.3g}x)"

@@ -47,6 +47,12 @@ class Record:
     """The most GPU memory that was in use, for "ours", the reference and the peers."""
     details: dict[str, float] = field(default_factory=dict)
     """Other figures that a floor or a goal needs."""
+    alone: float | None = None
+    """Our seconds without a reference in turn, whose heat lowers the clock. That is how peers are timed."""
+
+    @property
+    def beside_peers(self) -> float:
+        return self.value if self.alone is None else self.alone
 
 
 def against_dense(seconds: float, flops: float, dense_seconds: float, dense_flops: float) -> Record:
@@ -88,7 +94,7 @@ def share_of_reference(percent: float) -> Floor:
 def faster_than(peer: str, factor: float) -> Floor:
     def holds(record: Record) -> bool | None:
         seconds = record.peers.get(peer)
-        return seconds >= factor * record.value if isinstance(seconds, float) else None
+        return seconds >= factor * record.beside_peers if isinstance(seconds, float) else None
 
     return Floor(f"{factor:g}x {peer}", holds)
 

@@ -65,8 +65,11 @@ class AgainstDense(AttentionRow):
 
     def measure(self) -> Record:
         heads = Heads(self.workload)
-        ours, dense = device_seconds(self.workload.device, self.call_on(heads), heads.dense())
-        return against_dense(ours, heads.density * heads.dense_flops, dense, heads.dense_flops)
+        call, device = self.call_on(heads), self.workload.device
+        alone = device_seconds(device, call)[0] if self.peers else None
+        ours, dense = device_seconds(device, call, heads.dense())
+        record = against_dense(ours, heads.density * heads.dense_flops, dense, heads.dense_flops)
+        return replace(record, alone=alone)
 
 
 class WithoutPeers(AgainstDense):

@@ -77,10 +77,10 @@ class AgainstDense(ProductRow):
         # Zeros draw less power, which would flatter the reference.
         dense = Operands(replace(self.product, mode="ddd", transposed=""))
         with _precision("tf32" if self.product.tf32 else "ieee"):
-            ours, reference = device_seconds(
-                self.product.device, operands.ours(), lambda: dense.a[0] @ dense.b[0]
-            )
-        return against_dense(ours, operands.flops, reference, dense.dense_flops)
+            call, device = operands.ours(), self.product.device
+            alone = device_seconds(device, call)[0] if self.peers else None
+            ours, reference = device_seconds(device, call, lambda: dense.a[0] @ dense.b[0])
+        return replace(against_dense(ours, operands.flops, reference, dense.dense_flops), alone=alone)
 
 
 class WithoutPeers(AgainstDense):
