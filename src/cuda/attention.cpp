@@ -8,8 +8,13 @@ namespace brickwork::cuda {
 void attention(const Queue& queue, [[maybe_unused]] CudaTier tier, const AttentionProblem& problem) {
   Sequels sequels;
   if constexpr (BRICKWORK_WITH_SM90 != 0) {
-    if (tier == CudaTier::kSm90 && sm90::can_attend(queue, problem))
+    if (tier == CudaTier::kSm90 && sm90::can_attend(queue, problem)) {
+      if (sm90::suits_decoding(queue, problem)) {
+        sm90::decode(queue, problem);
+        return;
+      }
       sequels = sm90::attention(queue, problem);
+    }
   }
   sm80::attention(queue, problem, sequels);
 }

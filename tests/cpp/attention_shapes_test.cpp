@@ -102,6 +102,42 @@ TEST_P(AttentionShapes, Decoding) {
   }
 }
 
+// Hopper has a kernel for up to 16 rows, and the number of their tiles decides on its clusters.
+TEST_P(AttentionShapes, DecodingInHalfTypes) {
+  const std::vector<std::pair<int, int>> rows = {{1, 1}, {1, 16}, {4, 1}, {4, 3}, {7, 2}, {24, 1}};
+  for (int i = 0; i < (on_gpu() ? 60 : 4); ++i) {
+    AttentionCase test{
+        .dtype = i % 2 == 0 ? kHalf : kBFloat, .block = any_of(kBlocks, random), .key_heads = 2};
+    const auto [group, queries] = any_of(rows, random);
+    test.batches = i % 10 == 9 ? any_of(std::array{8, 25, 70, 140}, random) : 1 + random.below(3);
+    test.heads = int64_t{2} * group;
+    test.queries = queries;
+    test.keys = 1 + random.below(i % 3 == 0 && test.batches < 25 ? 2500 : 450);
+    test.dim = any_of(std::array{8, 64, 72, 128}, random);
+    if (random.chance(0.3)) test.value_dim = any_of(std::array{24, 128}, random);
+    test.mask_batch = {test.batches, any_of(std::array{int64_t{1}, int64_t{2}, test.heads}, random)};
+    test.causal = random.chance(0.5);
+    if (random.chance(0.3)) test.pairs = scattered_pairs(test.block);
+    if (random.chance(0.3)) {
+      for (int batch = 0; batch < test.batches; ++batch) test.lengths.push_back(random.below(*test.keys + 1));
+    }
+    test.tokens_first = random.chance(0.3);
+    test.has_grad_lse = random.chance(0.5);
+    check(test);
+  }
+  // Too few tiles for that kernel, and just enough.
+  for (const int64_t batches : sweep<int64_t>({}, {1, 6})) {
+    check({.dtype = kBFloat,
+           .block = 64,
+           .batches = batches,
+           .heads = 4,
+           .key_heads = 1,
+           .queries = 2,
+           .keys = 9000,
+           .causal = true});
+  }
+}
+
 // Their tokens lie a multiple of 1024 bytes apart, which the CPU does not read in place.
 TEST_P(AttentionShapes, ManyHeadsSideBySide) {
   for (const DType dtype : {kBFloat, DType::kFloat32}) {

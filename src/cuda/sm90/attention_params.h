@@ -130,6 +130,10 @@ struct TileSchedule {
 constexpr int kLongestWholeTile = 2048;
 constexpr int kShortestPart = 512;
 
+/// Heads that share their keys and their layout fill the rows that one small block, or a few queries, leave
+/// idle.
+int heads_per_tile(const AttentionProblem& problem, Pass pass);
+
 /// Without its pointers.
 TileSchedule plan_attention(const AttentionProblem& problem, Pass pass, int multiprocessors);
 

@@ -7,20 +7,6 @@
 namespace brickwork::cuda::sm90 {
 namespace {
 
-/// Heads that share their keys and their layout fill the rows that one small block, or a few queries, leave
-/// idle.
-int heads_per_tile(const AttentionProblem& p, Pass pass) {
-  const bool repeats = p.q.head_stride == 0 || (pass == Pass::kQueryGradient &&
-                                                (p.grad_out.head_stride == 0 || p.out.head_stride == 0));
-  if (pass == Pass::kKeyGradients || repeats) return 1;
-  const int32_t tokens = lesser(p.kept.pattern.kept.block_size(), p.queries);
-  int heads = kUnit / kCellTokens;
-  while (heads > 1 &&
-         (heads * tokens > kUnit || p.group() % heads != 0 || p.kept.heads_per_matrix % heads != 0))
-    heads /= 2;
-  return heads;
-}
-
 bool can_add_bias(const Queue& queue, const AttentionProblem& p) {
   const auto fits = [&](const Operand& operand) {
     return operand.row_stride >= 0 && operand.col_stride >= 0 && operand.block_stride >= 0 &&
@@ -92,6 +78,18 @@ ScatteredPlan plan_scattered(const AttentionProblem& p, int multiprocessors) {
 }
 
 }  // namespace
+
+int heads_per_tile(const AttentionProblem& p, Pass pass) {
+  const bool repeats = p.q.head_stride == 0 || (pass == Pass::kQueryGradient &&
+                                                (p.grad_out.head_stride == 0 || p.out.head_stride == 0));
+  if (pass == Pass::kKeyGradients || repeats) return 1;
+  const int32_t tokens = lesser(p.kept.pattern.kept.block_size(), p.queries);
+  int heads = kUnit / kCellTokens;
+  while (heads > 1 &&
+         (heads * tokens > kUnit || p.group() % heads != 0 || p.kept.heads_per_matrix % heads != 0))
+    heads /= 2;
+  return heads;
+}
 
 int64_t span_of(const AttentionProblem& p, const Operand& bias) {
   const int64_t last_row = bias.sparse ? bias.block_size() - 1 : p.queries - 1;
