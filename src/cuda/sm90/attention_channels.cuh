@@ -129,6 +129,20 @@ __device__ __forceinline__ cute::uint128_t& vector_at(char* row_start, int row, 
   return *reinterpret_cast<cute::uint128_t*>(row_start + (vector ^ (row % 8)) * kVectorBytes);
 }
 
+/// The stage and the message of a step that a consumer has left, while its last products may still run.
+struct HeldStep {
+  BarrierPair* stage;
+  BarrierPair* message;
+  bool is_held;
+
+  /// For a whole warp.
+  __device__ __forceinline__ void release() const {
+    __syncwarp();
+    arrive_if(is_held && lane_id() == 0, stage->empty, kWarpArrivals);
+    arrive_if(is_held, message->empty);
+  }
+};
+
 /// One warp's place in its team's rings. All its lanes call each method together.
 template <class Config>
 class Channels {
@@ -159,7 +173,8 @@ class Channels {
         first_stage_(team * (Config::kStages / Config::kConsumers)),
         last_stage_(teams == 1 ? Config::kStages - 1
                                : first_stage_ + Config::kStages / Config::kConsumers - 1),
-        stage_(first_stage_) {}
+        stage_(first_stage_),
+        slot_steps_(cute::cast_smem_ptr_to_uint(slot(0)) >> 4) {}
 
   __device__ Memory& memory() const { return memory_; }
 
@@ -174,21 +189,30 @@ class Channels {
   __device__ void next_message() { ++messages_; }
 
   __device__ char* slot(int side) const { return memory_.slots[stage_][side]; }
+  /// Its address as descriptors count it.
+  __device__ uint32_t slot_steps(int side) const { return slot_steps_ + side * (Config::kSlotBytes >> 4); }
   __device__ BarrierPair& stage_barriers() const { return memory_.slot_barriers[stage_]; }
   __device__ uint32_t stage_phase() const { return phase_; }
   __device__ void wait_for_stage() const { Barrier::wait(&stage_barriers().full, phase_); }
+  /// Does not wait.
+  __device__ bool has_stage() const { return Barrier::test_wait(&stage_barriers().full, phase_, 1); }
 
   __device__ void next_stage() {
+    const int stages = stage_ == last_stage_ ? first_stage_ - last_stage_ : 1;
     phase_ ^= uint32_t{stage_ == last_stage_};
-    stage_ = stage_ == last_stage_ ? first_stage_ : stage_ + 1;
+    stage_ += stages;
+    slot_steps_ += stages * (2 * Config::kSlotBytes >> 4);
   }
 
-  /// For a consumer: releases the stage and the message.
-  __device__ __forceinline__ void finish_step() {
-    arrive(stage_barriers().empty, kWarpArrivals);
-    Barrier::arrive(&message_barriers().empty);
+  /// For a consumer.
+  __device__ __forceinline__ HeldStep no_step() const {
+    return {&stage_barriers(), &message_barriers(), false};
+  }
+  __device__ __forceinline__ HeldStep leave_step() {
+    const HeldStep held{&stage_barriers(), &message_barriers(), true};
     next_stage();
     next_message();
+    return held;
   }
 
   __device__ char* own_slot(int consumer, int side) const {
@@ -204,12 +228,16 @@ class Channels {
   int first_stage_;
   int last_stage_;
   int stage_;
+  /// Kept up, since working it out would delay each step's first product.
+  uint32_t slot_steps_;
   uint32_t phase_ = 0;
   uint32_t messages_ = 0;
 };
 
-__device__ __forceinline__ void request_repair(const AttentionParams& params) {
-  params.repair_flags[blockIdx.x] = 1;
+/// Never a branch.
+__device__ __forceinline__ void request_repair_if(bool condition, const AttentionParams& params) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], 1; }" ::"r"(int{condition}),
+               "l"(params.repair_flags + blockIdx.x));
 }
 
 }  // namespace brickwork::cuda::sm90

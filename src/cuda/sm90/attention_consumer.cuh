@@ -86,6 +86,11 @@ class AttentionConsumer {
     return own;
   }
 
+  /// Whether the step after this one starts while this one's last products run.
+  __device__ static bool overlaps_next(StepFlags step) {
+    return !Config::kHasExtras && !step.has(Message::kNextIsSpecial);
+  }
+
   /// Passes the stages of the team's own queries, and waits for the one after them.
   template <class... Tokens>
   __device__ __forceinline__ void load_own_queries(Tokens&... tensors) {
@@ -109,10 +114,11 @@ class AttentionConsumer {
     }
   }
 
-  /// Starts scores = own slot^T, or += if it `adds`. `own` is in registers, or is the address of a slot.
+  /// Starts scores = own slot^T, or += if it `adds`. `own` is in registers, or is the address of a slot in
+  /// steps of 16 bytes.
   template <class Own>
   __device__ __forceinline__ void start_scores(Scores& scores, Own& own, int side, bool adds) const {
-    const uint64_t streamed = descriptor_of(channels.slot(side));
+    const uint64_t streamed = descriptor_of(channels.slot_steps(side));
     if (side == 0) pin(scores);
     cute::warpgroup_arrive();
 #pragma unroll
@@ -129,8 +135,9 @@ class AttentionConsumer {
   }
 
   /// Starts sums = weights slot, or += if it `adds`.
-  __device__ __forceinline__ void start_sums(Sums& sums, Weights& weights, int side, bool adds) const {
-    const uint64_t streamed = descriptor_of(channels.slot(side));
+  __device__ __forceinline__ static void start_sums(Sums& sums, Weights& weights, uint32_t slot_steps,
+                                                    bool adds) {
+    const uint64_t streamed = descriptor_of(slot_steps);
     pin(sums);
     pin(weights);
     cute::warpgroup_arrive();
@@ -250,11 +257,13 @@ class AttentionConsumer {
         store_if(is_inside && step < rows_left, target, step < live_rows_left ? vector : uint4{});
       }
     }
+    uint32_t bits = 0;
 #pragma unroll
-    for (int slot = 0; slot < 2; ++slot) {
-      const uint32_t bits = bits_as<uint32_t>(poison[slot]) | bits_as<uint32_t>(poison[slot + 2]);
-      if (bits != 0 && first + row_at(slot) < own.live_end) request_repair(params);
-    }
+    for (int i = 0; i < 4; ++i)
+      bits |= first + row_at(i % 2) < own.live_end ? bits_as<uint32_t>(poison[i]) : 0;
+    request_repair_if(bits != 0, params);
+    // Otherwise ptxas keeps the addresses of all later steps out of the uniform registers.
+    __syncwarp();
   }
 
   const AttentionParams& params;
@@ -300,8 +309,8 @@ class AttentionConsumer {
     return mixed;
   }
 
-  __device__ __forceinline__ static uint64_t descriptor_of(const char* slot) {
-    return moved(descriptor_bits(kUnit, kPanelBytes), cute::cast_smem_ptr_to_uint(slot) >> 4);
+  __device__ __forceinline__ static uint64_t descriptor_of(uint32_t slot_steps) {
+    return moved(descriptor_bits(kUnit, kPanelBytes), slot_steps);
   }
 };
 

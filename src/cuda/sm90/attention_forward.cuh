@@ -62,35 +62,47 @@ __device__ __forceinline__ void attend(AttentionConsumer<Config>& consumer) {
         consumer.drop_cuts(scores);
       }
     }
-    if (consumer.adds_terms() && !special.has(Message::kStop)) StepTerms(consumer).start(scores);
-    consumer.start_scores(scores, q, 0, special.has(Message::kHasCuts) || consumer.adds_terms());
-    consumer.start_sums(out, weights, 1, !step.has(Message::kFirst));
-    const Survivors survivors = consumer.survivors();
     const bool finishes_tile = step.has(Message::kLast);
-    step = consumer.flags();
     constexpr bool kSkips = Config::kDim == kUnit;
-    const PresentCells present{kSkips ? uniform(consumer.present().bits) : consumer.present().bits};
-    used |= present.bits;
-
-    cute::warpgroup_wait<0>();
-    pin(scores);
-    pin(out);
-    channels.finish_step();
-    float factors[2];
-    const bool rescales = softmax.template add<typename Config::T, kSkips>(
-        scores, present, consumer.params.scale, weights, factors);
-    if (consumer.drops_out()) {
+    PresentCells present;
+    Survivors survivors;
+    const auto drop_out = [&] {
+      if (!consumer.drops_out()) return;
 #pragma unroll
       for (int i = 0; i < Consumer::kScores / 2; ++i) weights[i] &= survivors.mask_of(i);
+    };
+    // Plain steps have one branch, and look for the next stage during their softmax.
+    bool is_plain = true;
+    for (bool adds = special.has(Message::kHasCuts); is_plain; adds = false) {
+      if (consumer.adds_terms() && !special.has(Message::kStop)) StepTerms(consumer).start(scores);
+      consumer.start_scores(scores, q, 0, adds || consumer.adds_terms());
+      consumer.start_sums(out, weights, channels.slot_steps(1), !step.has(Message::kFirst));
+      survivors = consumer.survivors();
+      step = consumer.flags();
+      present = {kSkips ? uniform(consumer.present().bits) : consumer.present().bits};
+      used |= present.bits;
+
+      cute::warpgroup_wait<0>();
+      pin(scores);
+      pin(out);
+      channels.leave_step().release();
+      is_plain = channels.has_stage() & !step.has(Message::kFirst | Message::kStop | Message::kNextIsSpecial);
+      softmax.template add<typename Config::T, kSkips>(scores, present, consumer.params.scale, weights);
+      drop_out();
+      is_plain = __all_sync(kAllLanes, is_plain & !softmax.has_large_weights());
     }
-    if (rescales || special.has(Message::kFirst | Message::kStop)) [[unlikely]] {
-      if (finishes_tile) finish_tile(consumer, finished_cell, finished_softmax, out);
-      if (special.has(Message::kStop)) return;
-      if (rescales && !special.has(Message::kFirst)) {
+    if (__any_sync(kAllLanes, softmax.has_large_weights())) {
+      float factors[2];
+      softmax.template add_again<typename Config::T>(scores, present, consumer.params.scale, weights,
+                                                     factors);
+      drop_out();
+      if (!special.has(Message::kFirst | Message::kStop)) {
 #pragma unroll
         for (int i = 0; i < Consumer::kSlices * kSquareSums; ++i) out[i] *= factors[row_slot(i)];
       }
     }
+    if (finishes_tile) finish_tile(consumer, finished_cell, finished_softmax, out);
+    if (special.has(Message::kStop)) return;
   }
 }
 

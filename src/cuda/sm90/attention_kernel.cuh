@@ -4,10 +4,11 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "cuda/sm90/attention_backward.cuh"
 #include "cuda/sm90/attention_forward.cuh"
+#include "cuda/sm90/attention_key_gradients.cuh"
 #include "cuda/sm90/attention_loader.cuh"
 #include "cuda/sm90/attention_planner.cuh"
+#include "cuda/sm90/attention_query_gradient.cuh"
 #include "cuda/sm90/attention_survey.cuh"
 
 namespace brickwork::cuda::sm90 {
@@ -46,8 +47,8 @@ __global__ void __launch_bounds__(WarpBudget<Config>::kThreads, 1)
     cutlass::arch::warpgroup_reg_alloc<WarpBudget<Config>::kConsumerRegisters>();
     AttentionConsumer<Config> consumer(params, memory, warp);
     if constexpr (Config::kPass == Pass::kForward) attend(consumer);
-    if constexpr (Config::kPass == Pass::kQueryGradient) differentiate_queries(consumer);
-    if constexpr (Config::kPass == Pass::kKeyGradients) differentiate_keys(consumer);
+    if constexpr (Config::kPass == Pass::kQueryGradient) QueryGradient<Config>(consumer).run();
+    if constexpr (Config::kPass == Pass::kKeyGradients) KeyGradients<Config>(consumer).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<WarpBudget<Config>::kHelperRegisters>();
     const int team = (warp - Config::kConsumers * kGroupWarps) / 2;

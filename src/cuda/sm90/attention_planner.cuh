@@ -121,7 +121,7 @@ class Planner {
           if (p_.grad_lse != nullptr) gradient_offset = p_.grad_lse[place];
           if (statistics.log_sum != -INFINITY) {
             const float log_sum = (statistics.shift + statistics.log_sum) * kLog2E;
-            if (!(fabsf(log_sum) <= kLargestExponent)) request_repair(params_);
+            request_repair_if(!(fabsf(log_sum) <= kLargestExponent), params_);
             score_offset = __fdividef(-log_sum, params_.scale);
           }
         }

@@ -104,8 +104,10 @@ class ScatteredWarp {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) multiply<false>(scores, q[slice], keys, slice);
     uint32_t weights[4];
-    float factors[2];
-    if (softmax.add<T, false>(scores, PresentCells{1}, params_.scale, weights, factors)) [[unlikely]] {
+    softmax.add<T, false>(scores, PresentCells{1}, params_.scale, weights);
+    if (__any_sync(kAllLanes, softmax.has_large_weights())) [[unlikely]] {
+      float factors[2];
+      softmax.add_again<T>(scores, PresentCells{1}, params_.scale, weights, factors);
 #pragma unroll
       for (int i = 0; i < kSlices * kSquareSums; ++i)
         out[i / kSquareSums][i % kSquareSums] *= factors[row_slot(i)];

@@ -32,32 +32,38 @@ struct FinishedRow {
 /// step done again. A weight that dwarfs all before it therefore still comes out as exactly 1.
 class RunningSoftmax {
  public:
-  /// Turns scores into rounded weights. Returns whether earlier results must be multiplied by `factors`. It
-  /// `kSkips` absent cells by branches, which pays where the exponentials take longer than the products.
+  /// Turns scores into rounded weights. It `kSkips` absent cells by branches, which pays where the
+  /// exponentials take longer than the products.
   template <class T, bool kSkips, int kCount>
-  __device__ __forceinline__ bool add(const float (&scores)[kCount], PresentCells present, float scale,
-                                      uint32_t (&weights)[kCount / 2], float (&factors)[2]) {
-    float added[2];
+  __device__ __forceinline__ void add(const float (&scores)[kCount], PresentCells present, float scale,
+                                      uint32_t (&weights)[kCount / 2]) {
+    sums_[0] += added_[0];
+    sums_[1] += added_[1];
     if (kSkips && (~present.bits & PresentCells::kAll) != 0) {
-      weigh<T, true>(scores, present, scale, weights, added);
+      weigh<T, true>(scores, present, scale, weights);
     } else {
-      weigh<T, false>(scores, kSkips ? PresentCells{PresentCells::kAll} : present, scale, weights, added);
+      weigh<T, false>(scores, kSkips ? PresentCells{PresentCells::kAll} : present, scale, weights);
     }
-    const bool rescales = __any_sync(kAllLanes, fmaxf(added[0], added[1]) > kLargestSum);
-    if (rescales) [[unlikely]] {
-      follow_maximum(scores, present, scale, factors);
-      weigh<T, false>(scores, present, scale, weights, added);
-    }
-    sums_[0] += added[0];
-    sums_[1] += added[1];
-    return rescales;
+  }
+
+  /// If so in any lane, the whole warp must `add_again`.
+  __device__ __forceinline__ bool has_large_weights() const {
+    return fmaxf(added_[0], added_[1]) > kLargestSum;
+  }
+
+  /// Replaces the last step. Earlier results must be multiplied by `factors`.
+  template <class T, int kCount>
+  __device__ __forceinline__ void add_again(const float (&scores)[kCount], PresentCells present, float scale,
+                                            uint32_t (&weights)[kCount / 2], float (&factors)[2]) {
+    follow_maximum(scores, present, scale, factors);
+    weigh<T, false>(scores, present, scale, weights);
   }
 
   /// For a whole warp.
   __device__ __forceinline__ FinishedRow finish(const AttentionParams& params, int slot, bool is_live) const {
-    const float sum = row_sum(is_live ? sums_[slot] : 0);
+    const float sum = row_sum(is_live ? sums_[slot] + added_[slot] : 0);
     const float shift = is_live && shifts_[slot] != kNoShift ? shifts_[slot] : 0;
-    if (fabsf(shift) > kLargestExponent || !(sum < INFINITY)) request_repair(params);
+    request_repair_if(fabsf(shift) > kLargestExponent || !(sum < INFINITY), params);
     return {{shift * std::numbers::ln2_v<float>, __logf(sum)},
             sum == 0 ? 0 : __fdividef(params.dropout_factor, sum)};
   }
@@ -69,9 +75,9 @@ class RunningSoftmax {
 
   template <class T, bool kSkips, int kCount>
   __device__ __forceinline__ void weigh(const float (&scores)[kCount], PresentCells present, float scale,
-                                        uint32_t (&weights)[kCount / 2], float (&added)[2]) const {
+                                        uint32_t (&weights)[kCount / 2]) {
     // Adding to -0 takes no instruction.
-    added[0] = added[1] = -0.0F;
+    added_[0] = added_[1] = -0.0F;
 #pragma unroll
     for (int cell = 0; cell < kCount / kSquareSums; ++cell) {
 #pragma unroll
@@ -83,7 +89,7 @@ class RunningSoftmax {
         const int score = cell * kSquareSums + i;
         square[i] =
             power_of_two(fmaf(scores[score], scale, present.or_dropped(score, -shifts_[row_slot(i)])));
-        added[row_slot(i)] += square[i];
+        added_[row_slot(i)] += square[i];
       }
       round_square<T>(square, weights + 4 * cell);
     }
@@ -110,8 +116,9 @@ class RunningSoftmax {
   }
 
   float shifts_[2] = {kNoShift, kNoShift};
-  /// Over this lane's columns.
+  /// Over this lane's columns, before the last step and in it.
   float sums_[2] = {};
+  float added_[2] = {};
 };
 
 }  // namespace brickwork::cuda::sm90

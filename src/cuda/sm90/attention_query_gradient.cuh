@@ -1,0 +1,148 @@
+// The consumer for the gradient of q. In a run of plain steps, it starts the sums of one together with the
+// scores of the next. While it turns those into gradients, the other consumer has the tensor cores.
+#pragma once
+
+#include "cuda/sm90/attention_terms.cuh"
+
+namespace brickwork::cuda::sm90 {
+
+template <class T>
+__device__ __forceinline__ float dot_pairs(uint32_t left, uint32_t right, float sum) {
+  const auto x = bits_as<Vector<T, 2>>(left);
+  const auto y = bits_as<Vector<T, 2>>(right);
+  return fmaf(x.at[0], y.at[0], fmaf(x.at[1], y.at[1], sum));
+}
+
+/// What a lane holds of its tile's queries.
+template <class Config>
+struct OwnQueries {
+  using Consumer = AttentionConsumer<Config>;
+
+  typename Consumer::OwnTokens q;
+  typename Consumer::OwnTokens grad_out;
+  /// As in CellTerms, but the first to base 2.
+  float exponent_offsets[2];
+  float gradient_offsets[2];
+
+  /// Also completes their terms, and leaves those for the keys' pass.
+  __device__ __forceinline__ void load(Consumer& consumer, const OwnCell& own) {
+    const AttentionParams& params = consumer.params;
+    typename Consumer::OwnTokens out;
+    consumer.load_own_queries(q, grad_out, out);
+    float dots[4] = {};
+#pragma unroll
+    for (int i = 0; i < Consumer::kSlices * 4; ++i)
+      dots[i % 4] = dot_pairs<typename Config::T>(out[i], grad_out[i], dots[i % 4]);
+    const CellTerms& given = consumer.channels.attachment(consumer.group).terms[consumer.cell];
+    CellTerms& terms =
+        params.terms[(int64_t{own.tile.batch} * params.problem.heads + own.tile.head) * params.query_cells +
+                     own.tile.first_token / kCellTokens];
+#pragma unroll
+    for (int slot = 0; slot < 2; ++slot) {
+      const float score_offset = given.score_offsets[row_at(slot)];
+      const float offset = given.gradient_offsets[row_at(slot)] - row_sum(dots[slot] + dots[slot + 2]);
+      exponent_offsets[slot] = score_offset * params.scale;
+      gradient_offsets[slot] = score_offset == -INFINITY ? 0 : __fdividef(offset, params.dropout_factor);
+      if (lane_member() == 0 && own.tile.first_token < params.problem.queries) {
+        terms.score_offsets[row_at(slot)] = score_offset;
+        terms.gradient_offsets[row_at(slot)] = gradient_offsets[slot];
+      }
+    }
+  }
+};
+
+template <class Config>
+class QueryGradient {
+  using Consumer = AttentionConsumer<Config>;
+  using Scores = typename Consumer::Scores;
+  using Weights = typename Consumer::Weights;
+
+ public:
+  __device__ explicit QueryGradient(Consumer& consumer) : consumer_(consumer), channels_(consumer.channels) {}
+
+  __device__ __forceinline__ void run() {
+    const AttentionParams& params = consumer_.params;
+    for (OwnCell own{};;) {
+      channels_.wait_for_stage();
+      Scores scores = {};
+      if (step_.has(Message::kNextIsSpecial)) [[unlikely]] {
+        const StepFlags special = consumer_.flags();
+        if (special.has(Message::kStop)) return;
+        if (special.has(Message::kFirst)) {
+          own = consumer_.own_cell();
+          queries_.load(consumer_, own);
+        }
+        if (special.has(Message::kHasCuts) && !consumer_.adds_terms()) consumer_.drop_cuts(scores);
+      }
+      Weights rounded;
+      differentiate(scores, rounded, channels_.no_step());
+      while (consumer_.overlaps_next(step_)) {
+        start_sums(rounded);
+        const HeldStep previous = channels_.leave_step();
+        channels_.wait_for_stage();
+        differentiate(scores, rounded, previous);
+      }
+      start_sums(rounded);
+
+      cute::warpgroup_wait<0>();
+      pin(grad_q_);
+      channels_.leave_step().release();
+      if (step_.has(Message::kLast)) [[unlikely]] {
+        const auto scale = static_cast<float>(params.problem.scale) * params.dropout_factor;
+        consumer_.store(0, own.unless_unused(used_), grad_q_, {scale, scale});
+      }
+    }
+  }
+
+ private:
+  /// Finds the gradients of the current step's scores. Only the first step of a run adds to `scores`.
+  __device__ __forceinline__ void differentiate(Scores& scores, Weights& rounded, const HeldStep& previous) {
+    const uint32_t kept = consumer_.adds_terms() ? StepTerms(consumer_).start(scores) : 0;
+    consumer_.start_scores(scores, queries_.q, 0, !previous.is_held);
+    // The gradients need the registers of the previous step's.
+    cute::warpgroup_wait<1>();
+    Scores gradients;
+    consumer_.start_scores(gradients, queries_.grad_out, 1, false);
+    const Survivors survivors = consumer_.survivors();
+    step_ = consumer_.flags();
+    const PresentCells present = consumer_.present();
+    used_ = (step_.has(Message::kFirst) ? 0 : used_) | present.bits;
+
+    cute::warpgroup_wait<1>();
+    pin(scores);
+    previous.release();
+#pragma unroll
+    for (int i = 0; i < Consumer::kScores; ++i) {
+      const float offset = present.or_dropped(i, queries_.exponent_offsets[row_slot(i)]);
+      scores[i] = power_of_two(fmaf(scores[i], consumer_.params.scale, offset));
+    }
+    consumer_.complete(scores);
+
+    cute::warpgroup_wait<0>();
+    pin(gradients);
+    pin(grad_q_);
+    if (consumer_.drops_out()) {
+#pragma unroll
+      for (int i = 0; i < Consumer::kScores; ++i) gradients[i] = survivors.has(i) ? gradients[i] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < Consumer::kScores; ++i)
+      gradients[i] = scores[i] * (gradients[i] + queries_.gradient_offsets[row_slot(i)]);
+    if (consumer_.adds_terms()) StepTerms(consumer_).add_gradients(gradients, kept);
+    Consumer::round(rounded, gradients);
+  }
+
+  __device__ __forceinline__ void start_sums(Weights& rounded) {
+    Consumer::start_sums(grad_q_, rounded, channels_.slot_steps(0), !step_.has(Message::kFirst));
+  }
+
+  Consumer& consumer_;
+  Channels<Config>& channels_;
+  typename Consumer::Sums grad_q_ = {};
+  OwnQueries<Config> queries_{};
+  StepFlags step_{Message::kNextIsSpecial};
+  /// The present cells of all the tile's steps so far.
+  uint32_t used_ = 0;
+};
+
+}  // namespace brickwork::cuda::sm90
