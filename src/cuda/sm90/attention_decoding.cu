@@ -90,8 +90,7 @@ class DecodingWarp {
     const int32_t end = entries.count << shift;
     const auto key_at = [&](int32_t along) -> int32_t {
       if (along >= end) return 0;
-      return (__ldg(range_.axis(p_).cell_of + entries.first + (along >> shift)) << shift) +
-             (along & low_bits(shift));
+      return (range_.axis(p_).cell_of[entries.first + (along >> shift)] << shift) + (along & low_bits(shift));
     };
     const int32_t source = source_matrix(p_.kept, tile_.batch, tile_.head);
     const int32_t key_head = tile_.head / p_.group();
@@ -131,7 +130,17 @@ class DecodingWarp {
   __device__ static int value_column(int vector) { return (8 * vector + lane_group()) * kVectorElements; }
 
   __device__ __forceinline__ static Words load_if(bool condition, const T* from) {
-    return bits_as<Words>(condition ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4{});
+    return bits_as<Words>(condition ? *reinterpret_cast<const uint4*>(from) : uint4{});
+  }
+
+  /// Zeros past the length, whatever is there.
+  template <auto kColumnOf, int kCount>
+  __device__ __forceinline__ void load_token(Words (&vectors)[kCount], const T* tokens, int64_t stride,
+                                             int32_t token, int32_t width) const {
+    const T* row = tokens + token * stride;
+    const int32_t columns = token < range_.live_keys ? width : 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) vectors[i] = load_if(kColumnOf(i) < columns, row + kColumnOf(i));
   }
 
   /// ptxas puts off their loads until the keys have arrived.
@@ -149,23 +158,11 @@ class DecodingWarp {
     Words k[2][kKeyVectors];
     Words v[4][kValueVectors];
 #pragma unroll
-    for (int slot = 0; slot < 2; ++slot) {
-      const int32_t key = first + row_at(slot);
-      const T* row = keys + key * p_.k.token_stride;
-      const int32_t columns = key < range_.live_keys ? p_.dim : 0;
+    for (int i = 0; i < 2; ++i)
+      load_token<key_column>(k[i], keys, p_.k.token_stride, first + row_at(i), p_.dim);
 #pragma unroll
-      for (int i = 0; i < kKeyVectors; ++i)
-        k[slot][i] = load_if(key_column(i) < columns, row + key_column(i));
-    }
-#pragma unroll
-    for (int slot = 0; slot < 4; ++slot) {
-      const int32_t key = first + col_at(slot);
-      const T* row = values + key * p_.v.token_stride;
-      const int32_t columns = key < range_.live_keys ? p_.value_dim : 0;
-#pragma unroll
-      for (int i = 0; i < kValueVectors; ++i)
-        v[slot][i] = load_if(value_column(i) < columns, row + value_column(i));
-    }
+    for (int i = 0; i < 4; ++i)
+      load_token<value_column>(v[i], values, p_.v.token_stride, first + col_at(i), p_.value_dim);
 
     float scores[kSquareSums] = {};
 #pragma unroll
@@ -208,8 +205,10 @@ class DecodingWarp {
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) out_[i / kSquareSums][i % kSquareSums] *= factors[row_slot(i)];
 #pragma unroll
-    for (int i = 0; i < kSquareSums; ++i)
-      totals_[row_slot(i)] += scores[i] = __expf(scores[i] - shifts_[row_slot(i)]);
+    for (int i = 0; i < kSquareSums; ++i) {
+      scores[i] = __expf(scores[i] - shifts_[row_slot(i)]);
+      totals_[row_slot(i)] += scores[i];
+    }
     round_square<T>(scores, weights);
   }
 
