@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 import torch
@@ -205,9 +205,15 @@ def room_for(size):
     torch.cuda.empty_cache()
     limit = torch.cuda.memory_reserved() + size
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    ballast = []
     try:
+        # Live tensors may hold on to large segments of earlier tests, whose gaps would be room too.
+        with suppress(torch.OutOfMemoryError):
+            while True:
+                ballast.append(torch.empty(2 * size, dtype=torch.uint8, device="cuda"))
         yield
     finally:
+        ballast.clear()
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
