@@ -89,14 +89,17 @@ DirectProductParams make_params(const ProductProblem& p, int multiprocessors) {
 }
 
 /// Whether it ends before a kernel with a pipeline is well under way. The costs are fitted to an H200.
-bool is_brief(const DirectProductParams& params, double depth, int multiprocessors) {
-  constexpr double kMostBytes = 40e6;
+bool is_brief(const DirectProductParams& params, const ProductProblem& p, int multiprocessors) {
   constexpr double kTileBytes = 12e3;
   // For each factor whose runs must be put together.
   constexpr double kTurningCost = 1.22;
-  const double bytes = kTileBytes + depth * (params.tile_rows + params.tile_cols) * kElementBytes;
+  const double bytes = kTileBytes + mean_depth(p) * (params.tile_rows + params.tile_cols) * kElementBytes;
   const double factor = (params.left.by_rows ? 1 : kTurningCost) * (params.right.by_rows ? 1 : kTurningCost);
-  return factor * bytes * static_cast<double>(greater<int64_t>(params.tiles, multiprocessors)) <= kMostBytes;
+  // The other kernels are slowest with small blocks in the output, and fastest with large ones in a factor.
+  const double most_bytes = p.out.block_size() == kSmallSide ? 60e6
+                            : p.a.block_size() > kLargeSide  ? 30e6
+                                                             : 40e6;
+  return factor * bytes * static_cast<double>(greater<int64_t>(params.tiles, multiprocessors)) <= most_bytes;
 }
 
 /// Whether the dense factor is too thin for other kernels to gain from sharing its loads.
@@ -117,8 +120,7 @@ bool suits_direct_loads(const ProductProblem& problem, const DeviceFacts& device
   const ProductProblem p = turned_for_kernel(problem);
   if (!can_compute(p)) return false;
   const DirectProductParams params = make_params(p, device.multiprocessors);
-  return is_brief(params, mean_depth(p), device.multiprocessors) ||
-         is_thin(params, p, device.multiprocessors);
+  return is_brief(params, p, device.multiprocessors) || is_thin(params, p, device.multiprocessors);
 }
 
 void direct_product(const Queue& queue, const ProductProblem& problem) {
