@@ -131,12 +131,12 @@ class KeyGradients {
     start_products(scores, 0);
     // The gradients need the registers of the previous step's factors.
     cute::warpgroup_wait<1>();
+    previous.release();
     Scores gradients;
     start_from(&CellTerms::gradient_offsets, gradients);
     pin(gradients);
     start_products(gradients, 1);
     turns_.pass();
-    previous.release();
     const Survivors survivors = consumer_.survivors();
     step_ = consumer_.flags();
     const PresentCells present = consumer_.present();
