@@ -4,8 +4,8 @@
 // when the announced bytes have landed. Each consumer warp waits for `full` and arrives on `empty` when it
 // has finished reading.
 //
-// Racecheck does not follow __syncwarp to one lane's arrival. So the barriers count lanes, and either one lane
-// touches the mask and arrives for all, or each arrives for itself.
+// Racecheck does not follow __syncwarp to one lane's arrival. So the barriers count lanes, and either one
+// lane touches the mask and arrives for all, or each arrives for itself.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
