@@ -56,7 +56,7 @@ int patch_side(const Operand& factor, const Operand& out, int64_t cells) {
 void choose_pairs(const ProductProblem& problem, ProductPlan& plan) {
   // With so many uses on average, nearly every cell has one.
   constexpr double kUsesOfAll = 3;
-  if (element_size(problem.dtype) != 2) return;
+  if (problem.dtype == DType::kFloat64) return;
   const double out_density = density_of(problem.out);
   const double uses_of_a = out_density * density_of(problem.b) * static_cast<double>(plan.cols);
   const double uses_of_b = out_density * density_of(problem.a) * static_cast<double>(plan.rows);
@@ -89,6 +89,21 @@ void share_among_threads(const ProductProblem& problem, double a_density, double
     } else {
       return;
     }
+  }
+}
+
+/// Tasks with a handful of blocks each are far from equal, so the threads need more of them.
+void spread_few_blocks(const ProductProblem& problem, ProductPlan& plan) {
+  constexpr int kFewBlocks = 8;
+  constexpr int kTasksPerThread = 4;
+  const int block_cells = problem.out.block_size() / kCellSide;
+  while (problem.out.sparse && plan.threads > 1 &&
+         plan.panel_cols >= 2 * greater(block_cells, plan.panel_unit())) {
+    const int64_t tasks = problem.batches * plan.panels;
+    if (tasks >= int64_t{kTasksPerThread} * plan.threads || problem.out.index.nnz() >= kFewBlocks * tasks)
+      return;
+    plan.panel_cols = part_size(plan.cols, plan.panel_cols / 2.0, plan.panel_unit());
+    plan.panels = ceil_div(plan.cols, plan.panel_cols);
   }
 }
 
@@ -171,6 +186,7 @@ ProductPlan plan_product(const ProductProblem& problem, const PackedKernel& kern
   plan.panel_cols =
       part_size(plan.cols, lesser(wanted_cols, kMaxPanelBytes / column_bytes), plan.panel_unit());
   plan.panels = ceil_div(plan.cols, plan.panel_cols);
+  spread_few_blocks(problem, plan);
 
   const double out_cells = out_density * static_cast<double>(plan.rows) * static_cast<double>(plan.cols);
   const double panel_sums = out_cells * sum_bytes / static_cast<double>(plan.panels);

@@ -33,8 +33,8 @@ struct PackedKernel {
   int panel_bytes = 0;
 };
 
-/// A run of a cell in a half type is half a cache line. If the other half will be needed too, both cells are
-/// packed together.
+/// A run of a cell is a cache line or half of one, and memory serves two neighbours faster than each alone.
+/// So if both cells will be needed, they are packed together.
 enum class Pairing : std::uint8_t { kNone, kAlongInner, kAcrossLines };
 
 /// The part of the output that one task owns.

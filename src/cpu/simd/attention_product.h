@@ -25,11 +25,16 @@ BW_HOST_DEVICE void accumulate(const char* word, const Factor (&right)[kVectors]
 /// Adds kRows rows of the product of two cells, or of one and two neighbours.
 template <class Format, bool kByLines, int kRows, int kVectors>
 BW_HOST_DEVICE void add_cell_product(const char* a, int64_t line_stride, const typename Format::Word* b,
-                                     Simd<typename Format::Real> (&sums)[kRows][kVectors]) {
+                                     Simd<typename Format::Real> (&sums)[kRows][kVectors],
+                                     Upcoming& upcoming) {
   using Word = typename Format::Word;
   constexpr int64_t kGap = kLanesOf<Word> == kSide ? kCellWords<Format> : kLanesOf<Word>;
   // Each line needs a general register.
   constexpr int kAtOnce = kByLines ? lesser(kRows, 8) : kRows;
+  // A burst of misses would hold up the loads behind it.
+  constexpr bool kSpreads = kVectorBytes < 64;
+  if (!kSpreads) upcoming.fetch_some();
+  Upcoming::Run run = kSpreads ? upcoming.next_run() : Upcoming::Run{};
 #pragma GCC unroll 2
   for (int first = 0; first < kRows; first += kAtOnce) {
     const char* lines[kAtOnce];
@@ -40,6 +45,8 @@ BW_HOST_DEVICE void add_cell_product(const char* a, int64_t line_stride, const t
       Simd<Word> right[kVectors];
 #pragma GCC unroll 2
       for (int v = 0; v < kVectors; ++v) right[v] = load_bytes<Simd<Word>>(b + step * kSide + v * kGap);
+      if (kSpreads && step % (kSide / Upcoming::kRunLines) == 0) run.fetch_line();
+      if (kSpreads) asm volatile("" ::: "memory");
 #pragma GCC unroll 16
       for (int row = 0; row < kAtOnce; ++row) {
         accumulate<Format>(kByLines ? lines[row] + step * sizeof(Word) : a + row * sizeof(Word), right,
@@ -72,11 +79,10 @@ BW_HOST_DEVICE void multiply_patch(const Strip<Format>& strip, int64_t first_row
     }
   }
   for (int64_t cell = 0; cell < strip.depth; ++cell) {
-    upcoming.fetch_some();
     const CellRow& a = strip.a[kByLines ? 0 : cell];
     const int64_t offset = kByLines ? cell * a.cell_stride + first_row * a.line_stride
                                     : strip.a_cell * a.cell_stride + first_row * int64_t{sizeof(*b)};
-    add_cell_product<Format, kByLines>(a.first + offset, a.line_stride, pinned(b), sums);
+    add_cell_product<Format, kByLines>(a.first + offset, a.line_stride, pinned(b), sums, upcoming);
     b += strip.cols * kCellWords<Format>;
   }
   const Real scale = strip.scale;

@@ -19,21 +19,31 @@ using Flags = Simd<std::conditional_t<std::is_same_v<Real, float>, int32_t, int6
 /// e^x for x up to about 0. NaN stays NaN, and results that would be subnormal are 0.
 template <class Real>
 BW_HOST_DEVICE Simd<Real> weight_of(Simd<Real> x) {
-#ifdef __AVX512F__
-  if constexpr (std::is_same_v<Real, float>) {
-    // Half the instructions of the portable form. Rounding the exponent costs as much as rounding x did.
-    const Floats exponent = x * 1.44269504F;
-    const Floats f = _mm512_maskz_reduce_ps(0xFFFF, exponent, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-    // The minimax polynomial of 2^f on [0, 1] that is exact at 0, within 1e-7.
-    const Floats power =
-        ((((1.8671301e-3F * f + 9.0170306e-3F) * f + 5.5799913e-2F) * f + 2.4016445e-1F) * f +
-         6.9315131e-1F) *
-            f +
-        1.0F;
-    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(exponent, splat(-126.0F), _CMP_NLT_UQ), power, exponent);
-  }
-#endif
   return exp_of_nonpositive<Real>(x);
+}
+
+/// Shorter, since rounding the exponent to base 2 costs no more than rounding the score did.
+template <>
+BW_HOST_DEVICE Floats weight_of<float>(Floats x) {
+  constexpr float kLog2E = 1.44269504F;
+#ifdef __AVX512F__
+  const Floats exponent = x * kLog2E;
+  const Floats whole =
+      _mm512_maskz_roundscale_ps(0xFFFF, exponent, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  const Floats f = exponent - whole;
+#else
+  const Floats shifted = x * kLog2E + kRounder<float>;
+  const Floats f = x * kLog2E - (shifted - kRounder<float>);
+#endif
+  // The minimax polynomial of 2^f on [-1/2, 1/2] that is exact at 0, within 1e-7.
+  const Floats series =
+      ((((1.3264727e-3F * f + 9.671513e-3F) * f + 5.5507336e-2F) * f + 2.4022242e-1F) * f + 6.93147e-1F) * f +
+      1.0F;
+#ifdef __AVX512F__
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(exponent, splat(-126.0F), _CMP_NLT_UQ), series, whole);
+#else
+  return x < ExpConstants<float>::kLowest ? Floats{} : series * power_of_two<float>(shifted);
+#endif
 }
 
 /// Which weights of one vector of queries dropout keeps. The tile has one head.

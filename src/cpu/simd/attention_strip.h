@@ -8,33 +8,50 @@ namespace brickwork::cpu::BRICKWORK_TIER::attending {
 /// Memory that the next chunk will read. The products fetch it on the side, a little with each cell.
 class Upcoming {
  public:
+  /// Narrow vectors take so many turns through a cell that short runs will do.
+  static constexpr int64_t kRunLines = kVectorBytes == 64 ? kSide : kSide / 2;
+
+  /// kRunLines cache lines.
+  struct Run {
+    const char* first;
+    int64_t stride;
+
+    BW_HOST_DEVICE void fetch_line() {
+      __builtin_prefetch(first, 0, 2);
+      first = pinned(first + stride);
+    }
+  };
+
   void clear() { size_ = taken_ = 0; }
 
   /// 16 rows of `bytes` each.
   void add(const void* first, int64_t stride_bytes, int64_t bytes) {
     const bool is_contiguous = stride_bytes == bytes;
+    const int64_t stride = is_contiguous ? kLine : stride_bytes;
     for (int64_t at = 0; at < bytes && size_ < kCapacity; at += kLine) {
-      runs_[size_++] = {static_cast<const char*>(first) + (is_contiguous ? at * kSide : at),
-                        is_contiguous ? kLine : stride_bytes};
+      const char* start = static_cast<const char*>(first) + (is_contiguous ? at * kSide : at);
+      for (int64_t line = 0; line < kSide; line += kRunLines)
+        runs_[size_++] = {start + line * stride, stride};
     }
   }
 
+  /// With nothing left, it names a line that is near already.
+  BW_HOST_DEVICE Run next_run() {
+    return taken_ == size_ ? Run{reinterpret_cast<const char*>(this), 0} : runs_[taken_++];
+  }
+
+  /// 16 lines.
   BW_HOST_DEVICE void fetch_some() {
     if (taken_ == size_) return;
-    Run run = runs_[taken_++];
+    Run run = runs_[taken_];
+    taken_ += kSide / kRunLines;
 #pragma GCC unroll 16
-    for (int64_t i = 0; i < kSide; ++i, run.first = pinned(run.first + run.stride))
-      __builtin_prefetch(run.first, 0, 2);
+    for (int64_t i = 0; i < kSide; ++i) run.fetch_line();
   }
 
  private:
-  /// 16 cache lines.
-  struct Run {
-    const char* first;
-    int64_t stride;
-  };
   static constexpr int64_t kLine = 64;
-  static constexpr int kCapacity = 256;
+  static constexpr int kCapacity = 256 * kSide / kRunLines;
 
   Run runs_[kCapacity];
   int size_ = 0;

@@ -49,21 +49,27 @@ BW_HOST_DEVICE Simd<Real> alternate_terms(Simd<Real> r_squared) {
   }
 }
 
+/// Adding this rounds to an integer n, and leaves the exponent field of 2^n in the lowest bits.
+template <class Real, class Constants = ExpConstants<Real>>
+constexpr auto kRounder =
+    static_cast<Real>((typename Constants::Bits{3} << (Constants::kMantissaBits - 1)) + Constants::kBias);
+
+/// 2^n, from n + kRounder.
+template <class Real, class Constants = ExpConstants<Real>>
+BW_HOST_DEVICE Simd<Real> power_of_two(Simd<Real> shifted) {
+  return bits_as<Simd<Real>>(bits_as<Simd<typename Constants::Bits>>(shifted) << Constants::kMantissaBits);
+}
+
 /// NaN stays NaN. Results that would be subnormal are 0.
 template <class Real>
 BW_HOST_DEVICE Simd<Real> exp_of_nonpositive(Simd<Real> x) {
   using Constants = ExpConstants<Real>;
-  using Bits = typename Constants::Bits;
   constexpr auto kLog2E = static_cast<Real>(1.4426950408889634074);
-  // Adding this rounds to an integer, and leaves the exponent field of 2^n in the lowest bits.
-  constexpr auto kRounder = static_cast<Real>((Bits{3} << (Constants::kMantissaBits - 1)) + Constants::kBias);
-
-  const Simd<Real> shifted = x * kLog2E + kRounder;
-  const Simd<Real> n = shifted - kRounder;
+  const Simd<Real> shifted = x * kLog2E + kRounder<Real>;
+  const Simd<Real> n = shifted - kRounder<Real>;
   const Simd<Real> r = x - n * Constants::kLn2High - n * Constants::kLn2Low;
-  const auto power = bits_as<Simd<Real>>(bits_as<Simd<Bits>>(shifted) << Constants::kMantissaBits);
   const Simd<Real> series = alternate_terms<Real, 0>(r * r) + r * alternate_terms<Real, 1>(r * r);
-  return x < Constants::kLowest ? Simd<Real>{} : series * power;
+  return x < Constants::kLowest ? Simd<Real>{} : series * power_of_two<Real>(shifted);
 }
 
 }  // namespace brickwork::cpu::BRICKWORK_TIER
