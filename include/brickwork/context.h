@@ -29,8 +29,8 @@ struct Context {
   Allocator* allocator = nullptr;
   /// Lets float32 products on a GPU round their inputs to TF32.
   bool allow_tf32 = false;
-  /// On a GPU, makes `scatter` and the gradient of an attention bias that is shared by batches or heads give
-  /// the same bits on every run, as all else always does.
+  /// On a GPU, makes `scatter` and attention's gradients of q and of a shared bias give the same bits on
+  /// every run, as all else always does.
   bool deterministic = false;
 };
 

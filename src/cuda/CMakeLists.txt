@@ -49,6 +49,8 @@ if(BRICKWORK_WITH_SM90)
     foreach(dim 64 128)
       brickwork_instance(sm90_sources sm90_attention_${dtype}_${dim} cuda/sm90/attention_kernel.cuh
         "void sm90::launch_attention<DType::k${dtype}, ${dim}>(const Queue&, Pass, const sm90::AttentionParams&)")
+      brickwork_instance(sm90_sources sm90_only_pass_${dtype}_${dim} cuda/sm90/attention_kernel.cuh
+        "void sm90::launch_only_pass<DType::k${dtype}, ${dim}>(const Queue&, const sm90::AttentionParams&)")
     endforeach()
   endforeach()
   brickwork_cuda_objects(brickwork_sm90 90a-real ${sm90_sources})

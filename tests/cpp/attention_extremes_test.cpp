@@ -128,6 +128,26 @@ TEST_P(AttentionExtremes, NaNReachesOnlyTheBlocksThatKeepIt) {
   }
 }
 
+// Rows this long take one backward pass on Hopper.
+TEST_P(AttentionExtremes, NaNAndHugeScoresInLongRowsOfLargeBlocks) {
+  for (const int64_t dim : sweep<int64_t>({8}, {72})) {
+    AttentionCase test{
+        .dtype = DType::kBFloat16, .block = 128, .heads = 1, .queries = 256, .keys = 768, .dim = dim};
+    test.blocks = [](int64_t, int64_t row, int64_t col) { return row == 1 || col != 5; };
+    test.value = [](Input input, const Place& place, double drawn) {
+      return input == Input::kK && place.row >= 640 ? kNaN : drawn;
+    };
+    check(test);
+    test.scale = 1;
+    test.value = [](Input input, const Place& place, double drawn) {
+      if (input != Input::kQ && input != Input::kK) return drawn;
+      if (place.col == 0) return 512.0;
+      return (place.col % 2 == 0) == (input == Input::kQ) ? drawn : 0;
+    };
+    check(test);
+  }
+}
+
 // NaN makes the Hopper tier compute a pass again, after it has added to these gradients.
 TEST_P(AttentionExtremes, NaNInOneHeadLeavesTheOthersGradientsOfTermsRight) {
   for (const bool has_bias : {false, true}) {

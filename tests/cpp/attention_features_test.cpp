@@ -254,7 +254,9 @@ TEST_P(AttentionFeatures, RepeatedRunsGiveTheSameBits) {
   for (const int block : sweep<int>({32}, {16, 64, 128})) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
       AttentionCase test{.dtype = dtype, .block = block, .batches = 2, .key_heads = 1, .queries = tokens};
+      test.deterministic = block == 128 && dtype == DType::kBFloat16;
       check_same_bits(test, test);
+      test.deterministic = false;
       test.dropout = 0.2;
       test.relative = {{}};
       test.bias = {.shape = {1, tokens}};

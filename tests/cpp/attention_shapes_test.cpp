@@ -138,6 +138,72 @@ TEST_P(AttentionShapes, DecodingInHalfTypes) {
   }
 }
 
+// Hopper has kernels of their own for each of these. The sizes are small enough for NVIDIA's sanitizers.
+TEST_P(AttentionShapes, EveryHalfKernel) {
+  for (const DType dtype : sweep<DType>({kBFloat}, {kHalf})) {
+    for (const int64_t dim : sweep<int64_t>({24}, {72})) {
+      check({.dtype = dtype, .block = 32, .heads = 1, .queries = 3, .keys = 300, .dim = dim});
+      check({.dtype = dtype, .block = 32, .heads = 1, .queries = 200, .dim = dim, .causal = true});
+      check({.dtype = dtype, .block = 32, .heads = 1, .queries = 100, .dim = dim, .dropout = 0.25});
+      for (const bool deterministic : {false, true}) {
+        check({.dtype = dtype,
+               .block = 128,
+               .heads = 1,
+               .queries = 300,
+               .keys = 570,
+               .dim = dim,
+               .density = 1,
+               .deterministic = deterministic});
+      }
+    }
+  }
+}
+
+// With large blocks, and at wide heads with many of them in a row, Hopper's backward pass is one.
+TEST_P(AttentionShapes, OneBackwardPass) {
+  for (int i = 0; i < (on_gpu() ? 32 : 1); ++i) {
+    AttentionCase test{.dtype = i % 2 == 0 ? kHalf : kBFloat, .block = i % 5 == 4 ? 256 : 128, .batches = 2};
+    const bool is_wide = i % 4 >= 2;
+    test.key_heads = 1 + random.below(2);
+    test.heads = *test.key_heads * (i % 3 == 0 ? 3 : 1);
+    test.keys = 1000 + random.below(300);
+    test.queries = 1 + random.below(is_wide && i % 3 == 0 ? 330 : 1200);
+    test.dim =
+        is_wide ? any_of(std::array{128, 128, 100, 20}, random) : any_of(std::array{64, 64, 33, 8}, random);
+    if (test.dim == 20 || random.chance(0.3)) test.value_dim = is_wide ? 75 : 21;
+    test.mask_batch = {2, any_of(std::array{int64_t{1}, test.heads}, random)};
+    test.density = is_wide ? 0.8 : 0.4;
+    test.causal = random.chance(0.4);
+    if (random.chance(0.3)) test.pairs = scattered_pairs(test.block);
+    test.tokens_first = random.chance(0.3);
+    test.has_grad_lse = random.chance(0.5);
+    check(test);
+  }
+  if (!on_gpu()) return;
+  // Many tiles for each thread block, some of them empty; and long tiles, which are cut.
+  for (const int64_t dim : {16, 72}) {
+    const auto blocks = [](int64_t, int64_t row, int64_t col) { return col != 3 && (row + col) % 4 != 0; };
+    check({.dtype = kBFloat,
+           .block = 128,
+           .batches = 4,
+           .heads = 12,
+           .queries = 300,
+           .keys = 1100,
+           .dim = dim,
+           .value_dim = 8,
+           .blocks = blocks,
+           .causal = true});
+    check({.dtype = kHalf,
+           .block = 128,
+           .heads = 1,
+           .queries = 6000,
+           .keys = 1100,
+           .dim = dim,
+           .value_dim = 8,
+           .blocks = blocks});
+  }
+}
+
 // Their tokens lie a multiple of 1024 bytes apart, which the CPU does not read in place.
 TEST_P(AttentionShapes, ManyHeadsSideBySide) {
   for (const DType dtype : {kBFloat, DType::kFloat32}) {

@@ -34,6 +34,23 @@ TEST_P(MatmulTiling, ManyBlockRowsPerTile) {
   }
 }
 
+// Strips, and the three tiles of brief products, in both half types. The sizes suit NVIDIA's sanitizers.
+TEST_P(MatmulTiling, EveryKernelForStripsAndBriefProducts) {
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    const auto check_as = [&](MatmulCase test) {
+      test.precision = {dtype};
+      check(test);
+    };
+    for (const int block : {16, 32, 64})
+      check_as(batch_of(30, 264, 76, 136).arrange(kSparseA, 0, block, 0.6));
+    for (int transposed = 0; transposed < 4; ++transposed) {
+      check_as(batch_of(1, 40, 200, 12).arrange(kSparseA, transposed, 16, 0.6));
+      check_as(batch_of(1, 40, 200, 40).arrange(kSparseA, transposed, 16, 0.6));
+      check_as(batch_of(20, 40, 200, 40).arrange(kSparseA, transposed, 32, 0.6));
+    }
+  }
+}
+
 // A factor with a full layout takes the place of a dense one.
 TEST_P(MatmulTiling, FullLayouts) {
   for (const int block : {16, 32, 64}) {

@@ -306,12 +306,13 @@ def test_routing_more_than_2_to_the_31_elements(device):
 
 
 @pytest.mark.parametrize("long_side", ["queries", "keys"])
-def test_a_head_of_more_than_2_to_the_31_elements(gpu, long_side):
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_head_of_more_than_2_to_the_31_elements(gpu, long_side, dim):
     """Only the last block of the long side takes part, so the call equals one on that block alone."""
-    need_memory(gpu, 24)
-    tokens = 2**24 + 128
+    need_memory(gpu, 32)
+    tokens = 2**31 // dim + 128
     short = [
-        torch.randn(1, 1, 128, 128, dtype=torch.bfloat16, device=gpu, requires_grad=True) for _ in range(3)
+        torch.randn(1, 1, 128, dim, dtype=torch.bfloat16, device=gpu, requires_grad=True) for _ in range(3)
     ]
     is_long = [long_side == "queries", *[long_side == "keys"] * 2]
     inputs = [F.pad(x, (0, 0, long * (tokens - 128), 0)) for x, long in zip(short, is_long, strict=True)]

@@ -52,24 +52,33 @@ class Launcher {
       : queue_(queue),
         p_(problem),
         backward_(backward),
-        by_queries_(plan(first_pass())),
+        has_one_pass_(backward && suits_one_pass(queue, problem)),
+        by_queries_(has_one_pass_ ? TileSchedule{} : plan(first_pass())),
         by_keys_(backward ? plan(Pass::kKeyGradients) : TileSchedule{}) {
     scratch_ = queue.allocate(carve(nullptr));
     carve(scratch_.get());
   }
 
   Sequels run() const {
-    const AttentionParams first = params_of(first_pass());
-    if (first.follows_ordering) order_tiles(queue_, p_, by_queries_, by_keys_);
-    launch(first_pass(), first);
-    if (by_queries_.scattered.is_possible()) attend_if_scattered(queue_, first);
-    if (backward_) launch(Pass::kKeyGradients, params_of(Pass::kKeyGradients));
+    if (is_ordered()) order_tiles(queue_, p_, by_queries_, by_keys_);
+    if (has_one_pass_) {
+      const AttentionParams params = params_of(Pass::kKeyGradients);
+      prepare_query_sums(queue_, params);
+      with_instance(p_, [&]<DType kDType, int kDim>() { launch_only_pass<kDType, kDim>(queue_, params); });
+      round_query_sums(queue_, params);
+    } else {
+      const AttentionParams first = params_of(first_pass());
+      launch(first_pass(), first);
+      if (by_queries_.scattered.is_possible()) attend_if_scattered(queue_, first);
+      if (backward_) launch(Pass::kKeyGradients, params_of(Pass::kKeyGradients));
+    }
     return {{{repair_flags_, flag_count(), by_queries_.parts}, {repair_flags_, flag_count(), by_keys_.parts}},
             scratch_};
   }
 
  private:
   Pass first_pass() const { return backward_ ? Pass::kQueryGradient : Pass::kForward; }
+  bool is_ordered() const { return by_queries_.is_ordered || by_keys_.is_ordered; }
   int flag_count() const { return by_queries_.thread_blocks + by_keys_.thread_blocks; }
   int block_size() const { return p_.kept.pattern.kept.block_size(); }
   int32_t query_cells() const { return static_cast<int32_t>(ceil_div(p_.queries, kCellTokens)); }
@@ -84,7 +93,10 @@ class Launcher {
     repair_flags_ = carver.take<uint32_t>(flag_count());
     carve(carver, first_pass(), by_queries_);
     if (backward_) {
-      terms_ = carver.take<CellTerms>(int64_t{p_.batches} * p_.heads * query_cells());
+      const int64_t cells = int64_t{p_.batches} * p_.heads * query_cells();
+      terms_ = carver.take<CellTerms>(cells);
+      if (has_one_pass_)
+        query_sums_ = carver.take<float>(cells * kCellTokens * (is_narrow(p_) ? kUnit : kMaxDim));
       carve(carver, Pass::kKeyGradients, by_keys_);
     }
     return carver.bytes();
@@ -122,20 +134,21 @@ class Launcher {
                            .results = {{result_of(p_, pass, 0), result_of(p_, pass, 1)},
                                        {schedule.parts.results[0], schedule.parts.results[1]}},
                            .repair_flags = repair_flags_ + (by_keys ? by_queries_.thread_blocks : 0),
-                           .follows_ordering = !by_keys && (by_queries_.is_ordered || by_keys_.is_ordered),
+                           .follows_ordering = !by_keys && is_ordered(),
                            .streamed_hint = reads_once ? kReadOnceHint : kUsualHint,
                            .scale = static_cast<float>(p_.scale * std::numbers::log2e),
                            .dropout_factor = static_cast<float>(p_.dropout.factor),
                            .terms = terms_,
-                           .query_cells = query_cells()};
+                           .query_cells = query_cells(),
+                           .query_sums = query_sums_};
     describe_tensors(pass, params);
     if (p_.bias.present) describe_bias(params);
     return params;
   }
 
   void launch(Pass pass, const AttentionParams& params) const {
-    p_.dtype == DType::kFloat16 ? launch_as<DType::kFloat16>(pass, params)
-                                : launch_as<DType::kBFloat16>(pass, params);
+    with_instance(p_,
+                  [&]<DType kDType, int kDim>() { launch_attention<kDType, kDim>(queue_, pass, params); });
   }
 
   TokenMap map_of(const HeadTensor& tensor, bool by_keys, int32_t width, int box_tokens,
@@ -174,23 +187,16 @@ class Launcher {
     if (bias.wants_gradient) params.bias_sums = score_matrix(p_, bias.sums, sizeof(float));
   }
 
-  template <DType kDType>
-  void launch_as(Pass pass, const AttentionParams& params) const {
-    if (is_narrow(p_)) {
-      launch_attention<kDType, kUnit>(queue_, pass, params);
-    } else {
-      launch_attention<kDType, kMaxDim>(queue_, pass, params);
-    }
-  }
-
   const Queue& queue_;
   const AttentionProblem& p_;
   bool backward_;
+  bool has_one_pass_;
   TileSchedule by_queries_;
   TileSchedule by_keys_;
   Buffer scratch_;
   uint32_t* repair_flags_ = nullptr;
   CellTerms* terms_ = nullptr;
+  float* query_sums_ = nullptr;
 };
 
 }  // namespace

@@ -18,7 +18,6 @@
 namespace brickwork::cuda::sm90 {
 
 constexpr int kGroupWarps = kWarpgroupThreads / kWarpSize;
-constexpr int kMessages = 8;
 /// What a consumer warp adds to a stage's `empty` barrier: one for each lane, and one that waits for loads.
 constexpr int kWarpArrivals = kWarpSize + 1;
 /// A slot is one or two panels of kUnit columns, whose rows are swizzled.
@@ -27,20 +26,25 @@ constexpr int kPanelBytes = kUnit * kRowBytes;
 /// Exponents to base 2 up to this size are exact enough for half types.
 constexpr float kLargestExponent = 4096;
 
-template <class Element, int kDimValue, Pass kPassValue, bool kHasExtrasValue>
+template <class Element, int kDimValue, Pass kPassValue, bool kHasExtrasValue, bool kIsOnlyPassValue = false>
 struct AttentionConfig {
   using T = Element;
   static constexpr int kDim = kDimValue;
   static constexpr Pass kPass = kPassValue;
   /// Dropout, a bias or relative terms, which have kernels of their own so as not to slow the others.
   static constexpr bool kHasExtras = kHasExtrasValue;
+  /// The keys' pass also sums the gradient of q.
+  static constexpr bool kIsOnlyPass = kIsOnlyPassValue;
   static constexpr bool kByKeys = kPass == Pass::kKeyGradients;
   static constexpr int kOwnTensors = own_tensors(kPass);
   static constexpr int kPanels = kDim / kUnit;
   static constexpr int kSlotBytes = kPanels * kPanelBytes;
   static constexpr int kConsumers = count_consumers(kPass, kDim);
-  static constexpr int kSlotPairs = kConsumers == 3 ? 9 : 12 / kPanels;
+  static constexpr int kSlotPairs = kConsumers == 3 ? 9 : (kIsOnlyPass ? 10 : 12) / kPanels;
   static constexpr int kStages = kSlotPairs - (kByKeys ? kConsumers : 0);
+  static constexpr int kMessages = kIsOnlyPass && kDim > kUnit ? 4 : 8;
+  static constexpr int kExchangePanels = !kIsOnlyPass ? 0 : kDim > kUnit ? 3 : 4;
+  static constexpr int kTransitBytes = (kIsOnlyPass ? kPanels : 1) * kCellTokens * kRowBytes;
 
   /// For the own queries of a team.
   __device__ static int own_stages(int teams) { return teams == 1 ? kOwnTensors : (kOwnTensors + 1) / 2; }
@@ -90,15 +94,26 @@ struct BarrierPair {
   uint64_t empty;
 };
 
+/// See attention_query_sums.cuh.
+template <int kCount>
+struct Exchange {
+  char panels[kCount][kPanelBytes];
+  /// For even and odd steps.
+  BarrierPair barriers[2];
+};
+template <>
+struct Exchange<0> {};
+
 template <class Config>
 struct AttentionMemory {
   /// The stages, and then each consumer's own keys and values.
   alignas(kStageAlignment) char slots[Config::kSlotPairs][2][Config::kSlotBytes];
   /// Where a warp's results turn from the accumulator's layout into rows.
-  char transit[Config::kConsumers * kGroupWarps][kCellTokens * kRowBytes];
-  Attachment attachments[Config::kConsumers][kMessages];
-  Message messages[Config::kConsumers][kMessages];
-  BarrierPair message_barriers[Config::kConsumers][kMessages];
+  char transit[Config::kConsumers * kGroupWarps][Config::kTransitBytes];
+  [[no_unique_address]] Exchange<Config::kExchangePanels> exchange;
+  Attachment attachments[Config::kConsumers][Config::kMessages];
+  Message messages[Config::kConsumers][Config::kMessages];
+  BarrierPair message_barriers[Config::kConsumers][Config::kMessages];
   BarrierPair slot_barriers[Config::kSlotPairs];
   /// Where a loader waits for a stage that it must mend, and then for its own lanes.
   BarrierPair mending_barriers[Config::kConsumers];
@@ -152,15 +167,17 @@ class Channels {
   /// For the whole thread block.
   __device__ static void initialise(Memory& memory, int teams) {
     const int team_warps = Config::kConsumers / teams * kGroupWarps;
+    const int own_readers = Config::kIsOnlyPass ? team_warps : kGroupWarps;
     const auto start = [](BarrierPair* pairs, int count, int writers, int readers) {
       if (threadIdx.x >= count) return;
       Barrier::init(&pairs[threadIdx.x].full, writers);
       Barrier::init(&pairs[threadIdx.x].empty, readers);
     };
-    start(memory.message_barriers[0], Config::kConsumers * kMessages, kWarpSize,
+    start(memory.message_barriers[0], Config::kConsumers * Config::kMessages, kWarpSize,
           (team_warps + 1) * kWarpSize);
     start(memory.slot_barriers, Config::kSlotPairs, 1,
-          threadIdx.x < Config::kStages ? team_warps * kWarpArrivals : kGroupWarps);
+          threadIdx.x < Config::kStages ? team_warps * kWarpArrivals : own_readers);
+    if constexpr (Config::kIsOnlyPass) start(memory.exchange.barriers, 2, team_warps * kWarpSize, 1);
     start(memory.mending_barriers, Config::kConsumers, 1, kWarpSize);
     start(&memory.idle_barriers, 1, 1, 1);
     cutlass::arch::fence_barrier_init();
@@ -178,14 +195,14 @@ class Channels {
 
   __device__ Memory& memory() const { return memory_; }
 
-  __device__ Message& message() const { return memory_.messages[team_][messages_ % kMessages]; }
+  __device__ Message& message() const { return memory_.messages[team_][messages_ % Config::kMessages]; }
   __device__ Attachment& attachment(int consumer) const {
-    return memory_.attachments[consumer][messages_ % kMessages];
+    return memory_.attachments[consumer][messages_ % Config::kMessages];
   }
   __device__ BarrierPair& message_barriers() const {
-    return memory_.message_barriers[team_][messages_ % kMessages];
+    return memory_.message_barriers[team_][messages_ % Config::kMessages];
   }
-  __device__ uint32_t message_phase() const { return messages_ / kMessages & 1U; }
+  __device__ uint32_t message_phase() const { return messages_ / Config::kMessages & 1U; }
   __device__ void next_message() { ++messages_; }
 
   __device__ char* slot(int side) const { return memory_.slots[stage_][side]; }

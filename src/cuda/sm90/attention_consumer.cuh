@@ -73,6 +73,8 @@ class AttentionConsumer {
   /// This warp's first among the rows of a tile.
   __device__ int first_row() const { return (member * kGroupWarps + cell) * kCellTokens; }
 
+  __device__ char* transit() const { return channels.memory().transit[group * kGroupWarps + cell]; }
+
   /// These read the current message.
   __device__ StepFlags flags() const { return {uniform(channels.message().flags)}; }
   __device__ PresentCells present() const { return {channels.message().present >> own_bit()}; }
@@ -221,7 +223,6 @@ class AttentionConsumer {
     const int32_t rows_left =
         (Config::kByKeys ? params.problem.keys : params.problem.queries) - first - lane / 8;
     const int32_t live_rows_left = own.live_end - first - lane / 8;
-    char* transit = channels.memory().transit[group * kGroupWarps + cell];
     const bool is_part = own.slot != TileTask::kWhole;
     const HeadTensor& to = params.results[is_part][result];
     const int32_t width = result_width(params.problem, Config::kPass, result);
@@ -245,7 +246,7 @@ class AttentionConsumer {
         for (int i = 0; i < 4; ++i) poison[i] = __hfma2(bits_as<Pair>(q[i]), bits_as<Pair>(0U), poison[i]);
         cute::SM90_U32x4_STSM_N::copy(
             q[0], q[1], q[2], q[3],
-            vector_at(transit + lane % kCellTokens * kRowBytes, lane, 2 * slice + lane / kCellTokens));
+            vector_at(transit() + lane % kCellTokens * kRowBytes, lane, 2 * slice + lane / kCellTokens));
       }
       __syncwarp();
       const bool is_inside = panel * kUnit + lane % 8 * 8 < width;
@@ -253,7 +254,7 @@ class AttentionConsumer {
 #pragma unroll
       for (int step = 0; step < kCellTokens; step += 4, target += 4 * pitch) {
         const int row = step + lane / 8;
-        const uint4 vector = reinterpret_cast<uint4&>(vector_at(transit + row * kRowBytes, row, lane % 8));
+        const uint4 vector = reinterpret_cast<uint4&>(vector_at(transit() + row * kRowBytes, row, lane % 8));
         store_if(is_inside && step < rows_left, target, step < live_rows_left ? vector : uint4{});
       }
     }
@@ -264,6 +265,26 @@ class AttentionConsumer {
     request_repair_if(bits != 0, params);
     // Otherwise ptxas keeps the addresses of all later steps out of the uniform registers.
     __syncwarp();
+  }
+
+  /// Returns a value that depends on every load.
+  __device__ __forceinline__ uint32_t load_tokens(OwnTokens& tokens, char* slot) const {
+    const uint32_t lane = unhoisted_lane();
+    char* row = slot + (cell * kCellTokens + lane % kCellTokens) * kRowBytes;
+    uint32_t mixed = 0;
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      uint32_t* to = tokens + 4 * slice;
+      cute::SM75_U32x4_LDSM_N::copy(
+          vector_at(row + slice / 4 * kPanelBytes, lane, slice % 4 * 2 + lane / kCellTokens), to[0], to[1],
+          to[2], to[3]);
+      mixed ^= to[3];
+    }
+    return mixed;
+  }
+
+  __device__ __forceinline__ static uint64_t descriptor_of(uint32_t slot_steps) {
+    return moved(descriptor_bits(kUnit, kPanelBytes), slot_steps);
   }
 
   const AttentionParams& params;
@@ -291,26 +312,6 @@ class AttentionConsumer {
     uint32_t lane = lane_id();
     asm volatile("" : "+r"(lane));
     return lane % kWarpSize;
-  }
-
-  /// Returns a value that depends on every load.
-  __device__ __forceinline__ uint32_t load_tokens(OwnTokens& tokens, char* slot) const {
-    const uint32_t lane = unhoisted_lane();
-    char* row = slot + (cell * kCellTokens + lane % kCellTokens) * kRowBytes;
-    uint32_t mixed = 0;
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      uint32_t* to = tokens + 4 * slice;
-      cute::SM75_U32x4_LDSM_N::copy(
-          vector_at(row + slice / 4 * kPanelBytes, lane, slice % 4 * 2 + lane / kCellTokens), to[0], to[1],
-          to[2], to[3]);
-      mixed ^= to[3];
-    }
-    return mixed;
-  }
-
-  __device__ __forceinline__ static uint64_t descriptor_of(uint32_t slot_steps) {
-    return moved(descriptor_bits(kUnit, kPanelBytes), slot_steps);
   }
 };
 

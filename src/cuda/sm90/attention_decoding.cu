@@ -318,12 +318,7 @@ bool suits_decoding(const Queue& queue, const AttentionProblem& p) {
 }
 
 void decode(const Queue& queue, const AttentionProblem& problem) {
-  const auto launch_as = [&]<DType kDType>() {
-    is_narrow(problem) ? launch_decoding<kDType, kUnit>(queue, problem)
-                       : launch_decoding<kDType, kMaxDim>(queue, problem);
-  };
-  problem.dtype == DType::kFloat16 ? launch_as.operator()<DType::kFloat16>()
-                                   : launch_as.operator()<DType::kBFloat16>();
+  with_instance(problem, [&]<DType kDType, int kDim>() { launch_decoding<kDType, kDim>(queue, problem); });
 }
 
 }  // namespace brickwork::cuda::sm90

@@ -4,8 +4,8 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "cuda/sm90/attention_all_gradients.cuh"
 #include "cuda/sm90/attention_forward.cuh"
-#include "cuda/sm90/attention_key_gradients.cuh"
 #include "cuda/sm90/attention_loader.cuh"
 #include "cuda/sm90/attention_planner.cuh"
 #include "cuda/sm90/attention_query_gradient.cuh"
@@ -19,6 +19,7 @@ struct WarpBudget {
   static constexpr int kGroups = Config::kConsumers + kHelperGroups;
   static constexpr int kThreads = kGroups * kWarpgroupThreads;
   static constexpr int kConsumerRegisters = Config::kConsumers == 3           ? 136
+                                            : Config::kIsOnlyPass             ? 232
                                             : Config::kDim == kUnit           ? 208
                                             : Config::kPass == Pass::kForward ? 224
                                                                               : 232;
@@ -48,7 +49,8 @@ __global__ void __launch_bounds__(WarpBudget<Config>::kThreads, 1)
     AttentionConsumer<Config> consumer(params, memory, warp);
     if constexpr (Config::kPass == Pass::kForward) attend(consumer);
     if constexpr (Config::kPass == Pass::kQueryGradient) QueryGradient<Config>(consumer).run();
-    if constexpr (Config::kPass == Pass::kKeyGradients) KeyGradients<Config>(consumer).run();
+    if constexpr (Config::kByKeys && !Config::kIsOnlyPass) KeyGradients<Config>(consumer).run();
+    if constexpr (Config::kIsOnlyPass) AllGradients<Config>(consumer).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<WarpBudget<Config>::kHelperRegisters>();
     const int team = (warp - Config::kConsumers * kGroupWarps) / 2;
@@ -80,6 +82,11 @@ void launch_attention(const Queue& queue, Pass pass, const AttentionParams& para
       launch_kernel<AttentionConfig<T, kDim, kPass, false>>(queue, params);
     }
   });
+}
+
+template <DType kDType, int kDim>
+void launch_only_pass(const Queue& queue, const AttentionParams& params) {
+  launch_kernel<AttentionConfig<HalfType<kDType>, kDim, Pass::kKeyGradients, false, true>>(queue, params);
 }
 
 }  // namespace brickwork::cuda::sm90

@@ -28,6 +28,16 @@ inline bool is_narrow(const AttentionProblem& p) { return greater(p.dim, p.value
 
 BW_HOST_DEVICE bool has_terms(const AttentionProblem& p) { return p.bias.present || p.relative.count > 0; }
 
+/// Calls `body.operator()<kDType, kDim>()` for the kernels that serve the problem.
+template <class Body>
+void with_instance(const AttentionProblem& p, const Body& body) {
+  const auto with_dim = [&]<DType kDType>() {
+    is_narrow(p) ? body.template operator()<kDType, kUnit>() : body.template operator()<kDType, kMaxDim>();
+  };
+  p.dtype == DType::kFloat16 ? with_dim.template operator()<DType::kFloat16>()
+                             : with_dim.template operator()<DType::kBFloat16>();
+}
+
 struct TokenMap {
   CUtensorMap map;
   /// 0 if all heads, or all batches, are the same memory; else all ones.
@@ -134,6 +144,9 @@ constexpr int kShortestPart = 512;
 /// idle.
 int heads_per_tile(const AttentionProblem& problem, Pass pass);
 
+/// Whether the keys' pass should sum the gradient of q too.
+bool suits_one_pass(const Queue& queue, const AttentionProblem& problem);
+
 /// Without its pointers.
 TileSchedule plan_attention(const AttentionProblem& problem, Pass pass, int multiprocessors);
 
@@ -161,6 +174,9 @@ struct AttentionParams {
   /// [batch * heads, query_cells]
   CellTerms* terms;
   int32_t query_cells;
+  /// [batch * heads, query_cells, kCellTokens * the kernel's head dimension], if the keys' pass is the only
+  /// one.
+  float* query_sums;
 
   ScoreMatrix bias;
   ScoreMatrix bias_sums;
@@ -175,10 +191,17 @@ void order_tiles(const Queue& queue, const AttentionProblem& problem, const Tile
 /// Follows the usual kernel, and does the forward pass if that one has handed it over.
 void attend_if_scattered(const Queue& queue, const AttentionParams& params);
 
+/// Before a keys' pass that is the only one: writes the terms and clears the sums. After it: writes the
+/// gradient.
+void prepare_query_sums(const Queue& queue, const AttentionParams& params);
+void round_query_sums(const Queue& queue, const AttentionParams& params);
+
 /// Between a backward pass that adds to the gradients of its terms, and its sequels.
 void clear_sums_for_repair(const Queue& queue, const AttentionProblem& problem, const PassSequel& sequel);
 
 template <DType kDType, int kDim>
 void launch_attention(const Queue& queue, Pass pass, const AttentionParams& params);
+template <DType kDType, int kDim>
+void launch_only_pass(const Queue& queue, const AttentionParams& params);
 
 }  // namespace brickwork::cuda::sm90

@@ -1,6 +1,7 @@
 // Chooses how an attention pass is cut into tiles.
 #include <algorithm>
 
+#include "cuda/common/density.h"
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/attention_params.h"
 
@@ -108,6 +109,19 @@ bool can_attend(const Queue& queue, const AttentionProblem& p) {
          greater(p.dim, p.value_dim) <= kMaxDim && p.keys > 0 && tiles < kMaxTiles &&
          p.scale > 1 / kScaleBound && p.scale < kScaleBound && p.dropout.factor != 0 &&
          can_add_bias(queue, p);
+}
+
+bool suits_one_pass(const Queue& queue, const AttentionProblem& p) {
+  const Operand& layout = p.kept.pattern.kept;
+  // NaN in keys past a length would reach the gradient of q, and every call would need a repair.
+  const bool is_plain = !has_terms(p) && !p.dropout.active && p.kept.lengths == nullptr;
+  if (queue.context.deterministic || !is_plain || layout.block_size() <= kUnit || p.keys <= kUnit)
+    return false;
+  if (is_narrow(p)) return true;
+  // The sums must be cleared and rounded, and stay in L2 beside q and grad_out for all heads of a group.
+  constexpr double kFewestKeysOfQuery = 560;
+  return density(layout) * p.keys >= kFewestKeysOfQuery &&
+         (p.group() == 1 || int64_t{p.group()} * p.queries <= p.keys);
 }
 
 TileSchedule plan_attention(const AttentionProblem& p, Pass pass, int multiprocessors) {

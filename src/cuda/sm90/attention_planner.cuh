@@ -3,7 +3,7 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "cuda/sm90/attention_channels.cuh"
+#include "cuda/sm90/attention_row_terms.cuh"
 #include "cuda/sm90/attention_tasks.cuh"
 #include "cuda/sm90/attention_terms.cuh"
 
@@ -109,24 +109,10 @@ class Planner {
 #pragma unroll 2
       for (int row = lane_id(); row < grid.tile_tokens * grid.tile_heads; row += kWarpSize) {
         const int32_t query = tile.first_token + (row & (grid.tile_tokens - 1));
-        const int64_t place =
-            (int64_t{tile.batch} * p_.heads + tile.head + (row >> lowest_bit(grid.tile_tokens))) *
-                p_.queries +
-            query;
-        CellTerms& terms = channels_.attachment(team_ + row / kUnit).terms[row % kUnit / kCellTokens];
-        float score_offset = -INFINITY;
-        float gradient_offset = 0;
-        if (query < range.own_end) {
-          const auto statistics = static_cast<const RowStatistics<float>*>(p_.statistics)[place];
-          if (p_.grad_lse != nullptr) gradient_offset = p_.grad_lse[place];
-          if (statistics.log_sum != -INFINITY) {
-            const float log_sum = (statistics.shift + statistics.log_sum) * kLog2E;
-            request_repair_if(!(fabsf(log_sum) <= kLargestExponent), params_);
-            score_offset = __fdividef(-log_sum, params_.scale);
-          }
-        }
-        terms.score_offsets[row % kCellTokens] = score_offset;
-        terms.gradient_offsets[row % kCellTokens] = gradient_offset;
+        const int32_t head = tile.head + (row >> lowest_bit(grid.tile_tokens));
+        given_offsets(params_, tile.batch, head, query, query < range.own_end)
+            .write(channels_.attachment(team_ + row / kUnit).terms[row % kUnit / kCellTokens],
+                   row % kCellTokens);
       }
     }
   }

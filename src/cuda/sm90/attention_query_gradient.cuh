@@ -2,6 +2,7 @@
 // scores of the next. While it turns those into gradients, the other consumer has the tensor cores.
 #pragma once
 
+#include "cuda/sm90/attention_row_terms.cuh"
 #include "cuda/sm90/attention_terms.cuh"
 
 namespace brickwork::cuda::sm90 {
@@ -39,14 +40,12 @@ struct OwnQueries {
                      own.tile.first_token / kCellTokens];
 #pragma unroll
     for (int slot = 0; slot < 2; ++slot) {
-      const float score_offset = given.score_offsets[row_at(slot)];
-      const float offset = given.gradient_offsets[row_at(slot)] - row_sum(dots[slot] + dots[slot + 2]);
-      exponent_offsets[slot] = score_offset * params.scale;
-      gradient_offsets[slot] = score_offset == -INFINITY ? 0 : __fdividef(offset, params.dropout_factor);
-      if (lane_member() == 0 && own.tile.first_token < params.problem.queries) {
-        terms.score_offsets[row_at(slot)] = score_offset;
-        terms.gradient_offsets[row_at(slot)] = gradient_offsets[slot];
-      }
+      const RowOffsets offsets =
+          RowOffsets::read(given, row_at(slot)).less(row_sum(dots[slot] + dots[slot + 2]), params);
+      exponent_offsets[slot] = offsets.score * params.scale;
+      gradient_offsets[slot] = offsets.gradient;
+      if (lane_member() == 0 && own.tile.first_token < params.problem.queries)
+        offsets.write(terms, row_at(slot));
     }
   }
 };

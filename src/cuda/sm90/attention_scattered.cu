@@ -203,11 +203,8 @@ void launch_kernel(const Queue& queue, const AttentionParams& params) {
 }  // namespace
 
 void attend_if_scattered(const Queue& queue, const AttentionParams& params) {
-  const auto launch_as = [&]<class T>(T) {
-    is_narrow(params.problem) ? launch_kernel<T, kUnit>(queue, params)
-                              : launch_kernel<T, kMaxDim>(queue, params);
-  };
-  params.problem.dtype == DType::kFloat16 ? launch_as(__half{}) : launch_as(__nv_bfloat16{});
+  with_instance(params.problem,
+                [&]<DType kDType, int kDim>() { launch_kernel<HalfType<kDType>, kDim>(queue, params); });
 }
 
 }  // namespace brickwork::cuda::sm90
