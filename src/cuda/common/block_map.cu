@@ -1,4 +1,4 @@
-// Moves or sums whole blocks. A thread takes four vectors of one output block.
+// Moves or sums whole blocks. A thread takes a few vectors of one output block.
 #include "cuda/backend.h"
 #include "cuda/common/numeric.cuh"
 
@@ -6,7 +6,7 @@ namespace brickwork::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kVectors = 4;
+constexpr int kUsualVectors = 4;
 
 struct BlockOrder {
   /// The logarithm of the threads per block.
@@ -16,8 +16,8 @@ struct BlockOrder {
   int64_t parts;
   int64_t part_blocks;
 
-  explicit BlockOrder(const BlockMapProblem& p)
-      : thread_shift(lowest_bit(static_cast<uint32_t>(p.block_bytes / (kVectors * kVectorBytes)))) {
+  BlockOrder(const BlockMapProblem& p, int vectors)
+      : thread_shift(lowest_bit(static_cast<uint32_t>(p.block_bytes / (vectors * kVectorBytes)))) {
     const CellMap& cells = p.source.cells;
     const bool repeats = cells.rank > 0 && cells.strides[cells.rank - 1] == 0;
     parts = repeats ? lesser(cells.sizes[cells.rank - 1], p.out.index.nnz()) : 1;
@@ -33,6 +33,7 @@ struct BlockOrder {
   }
 };
 
+template <int kVectors>
 struct Share {
   int64_t first_cell;
   int64_t position;
@@ -57,51 +58,61 @@ struct Share {
   }
 };
 
+template <int kVectors>
 __global__ void __launch_bounds__(kThreads)
     move_kernel(const __grid_constant__ BlockMapProblem p, const BlockOrder order) {
   if (order.block() >= p.out.index.nnz()) return;
-  const Share share(p, order);
+  const Share<kVectors> share(p, order);
   const int64_t from = p.source.find(share.first_cell);
   uint4 loaded[kVectors] = {};
   if (from != kAbsent) {
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) loaded[i] = share.at<uint4>(p.source.x.data, from, i);
+    for (int i = 0; i < kVectors; ++i) loaded[i] = share.template at<uint4>(p.source.x.data, from, i);
   }
 #pragma unroll
-  for (int i = 0; i < kVectors; ++i) share.at<uint4>(p.out.data, share.position, i) = loaded[i];
+  for (int i = 0; i < kVectors; ++i) share.template at<uint4>(p.out.data, share.position, i) = loaded[i];
 }
 
-template <class T>
+template <class T, int kVectors>
 __global__ void __launch_bounds__(kThreads)
     sum_kernel(const __grid_constant__ BlockMapProblem p, const BlockOrder order) {
   constexpr int kSize = Vector<T>::kSize;
   if (order.block() >= p.out.index.nnz()) return;
-  const Share share(p, order);
+  const Share<kVectors> share(p, order);
   Accumulator<T> sums[kVectors][kSize] = {};
   for (int64_t term = 0; term < p.source.term_count; ++term) {
     const int64_t from = p.source.find(share.first_cell + p.source.terms(term));
     if (from == kAbsent) continue;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const auto loaded = share.at<Vector<T>>(p.source.x.data, from, i);
+      const auto loaded = share.template at<Vector<T>>(p.source.x.data, from, i);
 #pragma unroll
       for (int j = 0; j < kSize; ++j) sums[i][j] += static_cast<Accumulator<T>>(loaded.at[j]);
     }
   }
 #pragma unroll
   for (int i = 0; i < kVectors; ++i)
-    share.at<uint4>(p.out.data, share.position, i) = round_vector<T>(sums[i]);
+    share.template at<uint4>(p.out.data, share.position, i) = round_vector<T>(sums[i]);
+}
+
+template <auto kKernel, int kVectors>
+void launch_map(const Queue& queue, const BlockMapProblem& p) {
+  const BlockOrder order(p, kVectors);
+  launch<kKernel>(queue, order.thread_blocks(), kThreads, 0, p, order);
 }
 
 }  // namespace
 
 void map_blocks(const Queue& queue, const BlockMapProblem& p) {
-  const BlockOrder order(p);
-  if (p.source.term_count == 1)
-    return launch<move_kernel>(queue, order.thread_blocks(), kThreads, 0, p, order);
-  with_float_type(p.dtype, [&]<class T>() {
-    launch<sum_kernel<T>>(queue, order.thread_blocks(), kThreads, 0, p, order);
-  });
+  if (p.source.term_count != 1) {
+    with_float_type(p.dtype,
+                    [&]<class T>() { launch_map<sum_kernel<T, kUsualVectors>, kUsualVectors>(queue, p); });
+  } else if (p.out.index.nnz() > p.source.x.index.nnz()) {
+    // With more to write than to read, finding the blocks would set the pace.
+    launch_map<move_kernel<2 * kUsualVectors>, 2 * kUsualVectors>(queue, p);
+  } else {
+    launch_map<move_kernel<kUsualVectors>, kUsualVectors>(queue, p);
+  }
 }
 
 }  // namespace brickwork::cuda

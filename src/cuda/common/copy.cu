@@ -71,7 +71,8 @@ void launch_copy(const Queue& queue, const CopyProblem& p) {
   const Tiling tiling = tile_output<Shape>(p.out, p.batches);
   // Narrow blocks read fragments of each row, and DRAM does better if it is asked for more of them at once.
   const bool reads_fragments = !p.x.sparse && p.out.sparse && p.out.block_size() * sizeof(E) <= 64;
-  const int threads = reads_fragments ? 2 * kPatchThreads : kPatchThreads;
+  const int threads =
+      reads_fragments ? 2 * kPatchThreads : kPatchThreads / (Shape::kTransposing || !p.out.sparse ? 2 : 1);
   launch<copy_kernel<E, Shape>>(queue, ceil_div(tiling.patches, threads), threads, 0, p, tiling);
 }
 
@@ -82,8 +83,11 @@ void copy(const Queue& queue, const CopyProblem& p) {
     constexpr int kWidth = Vector<E>::kSize;
     if constexpr (kWidth > 1) {
       if (has_vector_rows(p.out, kWidth)) {
-        if (p.x.col_stride == 0 || has_vector_rows(p.x, kWidth))
+        if (p.x.col_stride == 0 || has_vector_rows(p.x, kWidth)) {
+          // Two look-ups take so long that a thread must bring more bytes for them.
+          if (p.x.sparse && p.out.sparse) return launch_copy<E, PatchShape<kWidth, false, 8>>(queue, p);
           return launch_copy<E, PatchShape<kWidth>>(queue, p);
+        }
         // A square of bytes would not fit the registers.
         constexpr int kSide = lesser(kWidth, 8);
         if (has_vector_rows(p.x.transposed(), kSide))

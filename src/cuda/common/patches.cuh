@@ -12,15 +12,15 @@ namespace brickwork::cuda {
 
 constexpr int kPatchThreads = 256;
 constexpr int kCell = 16;
-constexpr int kPhases = 4;
+constexpr int kNearDownShift = 2;
 
-/// A transposing patch is square, and is read by columns.
-template <int kWidthValue, bool kTransposingValue = false>
+/// A transposing patch is square, and is read by columns. The rows of another are spread over a cell.
+template <int kWidthValue, bool kTransposingValue = false, int kRows = 4>
 struct PatchShape {
   static constexpr int kWidth = kWidthValue;
   static constexpr bool kTransposing = kTransposingValue;
-  static constexpr int kHeight = kTransposing ? kWidth : kCell / kPhases;
-  static constexpr int kRowStep = kTransposing ? 1 : kPhases;
+  static constexpr int kHeight = kTransposing ? kWidth : kRows;
+  static constexpr int kRowStep = kTransposing ? 1 : kCell / kRows;
 };
 
 struct Tiling {
@@ -63,12 +63,13 @@ __device__ Patch find_patch(const Operand& out, const Tiling& tiling, int64_t it
     return field;
   };
   const int near_across = min(tiling.across_shift, 3);
-  const int near_down = min(tiling.down_shift, 2);
+  const int near_down = min(tiling.down_shift, kNearDownShift);
   uint32_t across = take(near_across);
   uint32_t down = take(near_down);
   across |= take(tiling.across_shift - near_across) << near_across;
   down |= rest << near_down;
-  const int64_t row = Shape::kTransposing ? down * Shape::kHeight : down / kPhases * kCell + down % kPhases;
+  const int64_t row =
+      Shape::kTransposing ? down * Shape::kHeight : down / Shape::kRowStep * kCell + down % Shape::kRowStep;
   const int64_t col = across * Shape::kWidth;
 
   if (out.sparse) {
@@ -90,7 +91,7 @@ Tiling tile_output(const Operand& out, int64_t batches) {
   int64_t tiles = out.index.nnz();
   if (!out.sparse) {
     const auto widest = static_cast<uint32_t>(clamped<int64_t>(out.cols, Shape::kWidth, 64 * Shape::kWidth));
-    tiling.height_shift = lowest_bit(greater(kCell, kPhases * Shape::kHeight));
+    tiling.height_shift = lowest_bit(greater(kCell, Shape::kHeight << kNearDownShift));
     tiling.width_shift = lowest_bit(std::bit_ceil(widest));
     tiling.tile_rows = ceil_div(out.rows, 1 << tiling.height_shift);
     tiling.tile_cols = ceil_div(out.cols, 1 << tiling.width_shift);
