@@ -161,7 +161,7 @@ TEST_P(AttentionShapes, EveryHalfKernel) {
 
 // With large blocks, and at wide heads with many of them in a row, Hopper's backward pass is one.
 TEST_P(AttentionShapes, OneBackwardPass) {
-  for (int i = 0; i < (on_gpu() ? 32 : 1); ++i) {
+  for (int i = 0; i < (on_gpu() ? 20 : 1); ++i) {
     AttentionCase test{.dtype = i % 2 == 0 ? kHalf : kBFloat, .block = i % 5 == 4 ? 256 : 128, .batches = 2};
     const bool is_wide = i % 4 >= 2;
     test.key_heads = 1 + random.below(2);

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import brickwork as bw
-from attention_reference import TOLERANCES, Case, assert_near, kept_pairs, with_every_feature
+from attention_reference import TOLERANCES, Case, assert_near, dense_attention, kept_pairs, with_every_feature
 from helpers import deterministic_algorithms
 from reference import BLOCK_SIZES, assert_exact, each_dtype
 
@@ -171,6 +171,31 @@ def test_half_types_err_at_most_twice_as_much_as_pytorch(tier_device, dtype, blo
     for error, limit in zip(errors(case.run()), theirs, strict=True):
         assert error.mean() <= 2 * limit.mean()
         assert error.max() <= 2 * limit.max()
+
+
+@each_dtype(HALF_TYPES)
+@pytest.mark.parametrize("block_size", [16, 32, 64])
+@pytest.mark.parametrize("kind", ["causal", "global tokens", "lengths"])
+def test_wide_bands(gpu, dtype, block_size, kind):
+    """On Hopper these are long and wide enough for two consumers to share a tile. Global rows are cut."""
+    case = Case(gpu, dtype, block_size, 2, 7, 1 if block_size == 64 else 7, 4203, 4203, 72, 128)
+    case.pattern = bw.patterns.window(4203, block_size, 1000, device=gpu)
+    if kind == "global tokens":
+        case.pattern = bw.patterns.window(4203, block_size, 500, device=gpu)
+        case.pattern |= bw.patterns.global_tokens(4203, block_size, 120, device=gpu)
+    case.options = {"causal": kind == "causal"}
+    if kind == "lengths":
+        case.options["lengths"] = lengths_of(case, torch.int32, 4100, 1234)
+    sources = [x.detach().double().requires_grad_() for x in case.leaves]
+    out, lse = case.run(return_lse=True)
+    expected, expected_lse = dense_attention(*sources, case.pattern.to_mask(), **case.options)
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=0, atol=1e-3)
+    incoming = torch.randn_like(out)
+    actual = [out, *torch.autograd.grad(out, case.leaves, incoming)]
+    for got, wanted in zip(
+        actual, [expected, *torch.autograd.grad(expected, sources, incoming)], strict=True
+    ):
+        assert_near(got, wanted.cpu(), TOLERANCES[dtype])
 
 
 @each_dtype([torch.bfloat16, torch.float32])

@@ -116,13 +116,16 @@ __device__ __forceinline__ bool needs_repair(const PassSequel& sequel) {
 /// For a whole grid that was launched early. Returns whether the pass must be computed again.
 template <class T, Pass kPass>
 __device__ __forceinline__ bool follow_up(const AttentionProblem& p, const PassSequel& sequel) {
-  const TileParts& parts = sequel.parts;
   allow_next_kernel();
   wait_for_previous_kernel();
-  uint32_t cut_tiles = parts.even_parts > 1 ? static_cast<uint32_t>(parts.grid.tiles) : 0;
-  if (parts.cut_count != nullptr) cut_tiles = __ldcg(parts.cut_count);
+  const auto count_cut_tiles = [](const TileParts& parts) {
+    if (parts.cut_count != nullptr) return __ldcg(parts.cut_count);
+    return parts.even_parts > 1 ? static_cast<uint32_t>(parts.grid.tiles) : 0;
+  };
+  const uint32_t second = kPass == Pass::kForward ? count_cut_tiles(sequel.parts[1]) : 0;
+  const uint32_t cut_tiles = count_cut_tiles(sequel.parts[0]) + second;
   if (needs_repair(sequel)) return true;
-  if (cut_tiles > 0) join_parts<T, kPass>(p, parts, cut_tiles);
+  if (cut_tiles > 0) join_parts<T, kPass>(p, sequel.parts[second > 0], cut_tiles);
   return false;
 }
 

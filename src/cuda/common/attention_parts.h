@@ -46,7 +46,8 @@ struct PassSequel {
   /// If any is not 0, the pass must be computed again, with more care. Otherwise its parts must be joined.
   const uint32_t* repair_flags = nullptr;
   int32_t flag_count = 0;
-  TileParts parts;
+  /// The second is for a schedule that the device may have chosen instead. At most one has any.
+  TileParts parts[2];
 };
 
 /// For the passes of one direction, in their order.

@@ -54,13 +54,14 @@ class Launcher {
         backward_(backward),
         has_one_pass_(backward && suits_one_pass(queue, problem)),
         by_queries_(has_one_pass_ ? TileSchedule{} : plan(first_pass())),
-        by_keys_(backward ? plan(Pass::kKeyGradients) : TileSchedule{}) {
+        by_keys_(backward ? plan(Pass::kKeyGradients) : TileSchedule{}),
+        banded_(backward ? TileSchedule{} : plan_for_bands(problem, by_queries_)) {
     scratch_ = queue.allocate(carve(nullptr));
     carve(scratch_.get());
   }
 
   Sequels run() const {
-    if (is_ordered()) order_tiles(queue_, p_, by_queries_, by_keys_);
+    if (is_ordered()) order_tiles(queue_, p_, by_queries_, backward_ ? by_keys_ : banded_, backward_);
     if (has_one_pass_) {
       const AttentionParams params = params_of(Pass::kKeyGradients);
       prepare_query_sums(queue_, params);
@@ -72,7 +73,8 @@ class Launcher {
       if (by_queries_.scattered.is_possible()) attend_if_scattered(queue_, first);
       if (backward_) launch(Pass::kKeyGradients, params_of(Pass::kKeyGradients));
     }
-    return {{{repair_flags_, flag_count(), by_queries_.parts}, {repair_flags_, flag_count(), by_keys_.parts}},
+    return {{{repair_flags_, flag_count(), {by_queries_.parts, banded_.parts}},
+             {repair_flags_, flag_count(), {by_keys_.parts}}},
             scratch_};
   }
 
@@ -91,34 +93,41 @@ class Launcher {
   int64_t carve(void* memory) {
     Carver carver(memory);
     repair_flags_ = carver.take<uint32_t>(flag_count());
-    carve(carver, first_pass(), by_queries_);
+    // Only one of the two forward schedules runs, and their parts have equally many rows.
+    Carver same_room = carver;
+    carve_parts(carver, first_pass(), by_queries_);
+    carve_parts(same_room, first_pass(), banded_);
+    carve_tasks(carver, by_queries_);
+    carve_tasks(carver, banded_);
     if (backward_) {
       const int64_t cells = int64_t{p_.batches} * p_.heads * query_cells();
       terms_ = carver.take<CellTerms>(cells);
       if (has_one_pass_)
         query_sums_ = carver.take<float>(cells * kCellTokens * (is_narrow(p_) ? kUnit : kMaxDim));
-      carve(carver, Pass::kKeyGradients, by_keys_);
+      carve_parts(carver, Pass::kKeyGradients, by_keys_);
+      carve_tasks(carver, by_keys_);
     }
     return carver.bytes();
   }
 
-  void carve(Carver& carver, Pass pass, TileSchedule& schedule) const {
+  static void carve_tasks(Carver& carver, TileSchedule& schedule) {
+    const int64_t tiles = schedule.parts.grid.tiles;
+    if (!schedule.is_ordered) return;
+    schedule.counts = carver.take<TaskCounts>(1);
+    schedule.tasks = carver.take<TileTask>(tiles + schedule.workers());
+    schedule.scattered.is_chosen = carver.take<uint32_t>(1);
+    schedule.lengths = carver.take<float>(tiles);
+    if (!schedule.cuts) return;
+    schedule.parts.cut_count = schedule.counts == nullptr ? nullptr : &schedule.counts->cut_tiles;
+    schedule.parts.cut_tiles = carver.take<TileTask>(schedule.workers());
+  }
+
+  void carve_parts(Carver& carver, Pass pass, TileSchedule& schedule) const {
     constexpr int kVectorElements = 8;
     TileParts& parts = schedule.parts;
-    const int64_t tiles = parts.grid.tiles;
-    if (schedule.is_ordered) {
-      schedule.counts = carver.take<TaskCounts>(1);
-      schedule.tasks = carver.take<TileTask>(tiles + schedule.workers());
-      schedule.scattered.is_chosen = carver.take<uint32_t>(1);
-      schedule.lengths = carver.take<float>(tiles);
-    }
-    if (schedule.cuts) {
-      parts.cut_count = schedule.counts == nullptr ? nullptr : &schedule.counts->cut_tiles;
-      parts.cut_tiles = carver.take<TileTask>(schedule.workers());
-    } else if (parts.even_parts == 1) {
-      return;
-    }
-    const int64_t rows = (schedule.cuts ? schedule.workers() : tiles * parts.even_parts) * parts.grid.rows();
+    if (!schedule.cuts && parts.even_parts == 1) return;
+    const int64_t rows =
+        (schedule.cuts ? schedule.workers() : parts.grid.tiles * parts.even_parts) * parts.grid.rows();
     const int64_t pitch = round_up(greater(p_.dim, p_.value_dim), kVectorElements);
     for (int result = 0; result < count_results(pass); ++result)
       parts.results[result] = {carver.take<uint16_t>(rows * pitch), parts.grid.rows() * pitch, 0, pitch};
@@ -130,9 +139,10 @@ class Launcher {
     const TileSchedule& schedule = by_keys ? by_keys_ : by_queries_;
     const bool reads_once = pass == Pass::kForward && schedule.parts.grid.tiles_per_head == 1;
     AttentionParams params{.problem = p_,
-                           .schedule = schedule,
+                           .schedules = {schedule, banded_},
                            .results = {{result_of(p_, pass, 0), result_of(p_, pass, 1)},
-                                       {schedule.parts.results[0], schedule.parts.results[1]}},
+                                       {schedule.parts.results[0], schedule.parts.results[1]},
+                                       {banded_.parts.results[0]}},
                            .repair_flags = repair_flags_ + (by_keys ? by_queries_.thread_blocks : 0),
                            .follows_ordering = !by_keys && is_ordered(),
                            .streamed_hint = reads_once ? kReadOnceHint : kUsualHint,
@@ -169,7 +179,7 @@ class Launcher {
     const HeadTensor* of_queries[] = {&p_.q, &p_.grad_out, &p_.out};
     const HeadTensor* of_keys[] = {&p_.k, &p_.v};
     const auto width = [&](int side) { return side == 0 ? p_.dim : p_.value_dim; };
-    const int heads = params.schedule.parts.grid.tile_heads;
+    const int heads = params.schedules[kUsualCourse].parts.grid.tile_heads;
     for (int side = 0; side < own_tensors(pass); ++side) {
       params.own[side] =
           map_of(by_keys ? *of_keys[side] : *of_queries[side], by_keys, width(side), kUnit / heads, heads);
@@ -193,6 +203,7 @@ class Launcher {
   bool has_one_pass_;
   TileSchedule by_queries_;
   TileSchedule by_keys_;
+  TileSchedule banded_;
   Buffer scratch_;
   uint32_t* repair_flags_ = nullptr;
   CellTerms* terms_ = nullptr;

@@ -108,8 +108,12 @@ template <class Config>
 struct AttentionMemory {
   /// The stages, and then each consumer's own keys and values.
   alignas(kStageAlignment) char slots[Config::kSlotPairs][2][Config::kSlotBytes];
-  /// Where a warp's results turn from the accumulator's layout into rows.
-  char transit[Config::kConsumers * kGroupWarps][Config::kTransitBytes];
+  union {
+    /// Where a warp's results turn from the accumulator's layout into rows.
+    char transit[Config::kConsumers * kGroupWarps][Config::kTransitBytes];
+    /// Only before the barriers are set up.
+    SurveyCounts survey_counts;
+  };
   [[no_unique_address]] Exchange<Config::kExchangePanels> exchange;
   Attachment attachments[Config::kConsumers][Config::kMessages];
   Message messages[Config::kConsumers][Config::kMessages];
@@ -119,7 +123,6 @@ struct AttentionMemory {
   BarrierPair mending_barriers[Config::kConsumers];
   /// Nothing waits here.
   BarrierPair idle_barriers;
-  uint32_t survey_counts[3];
 };
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;

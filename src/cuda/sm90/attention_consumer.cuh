@@ -63,12 +63,16 @@ class AttentionConsumer {
   using Sums = float[kSlices * kSquareSums];
   using OwnTokens = uint32_t[kSlices * 4];
 
-  __device__ AttentionConsumer(const AttentionParams& params, AttentionMemory<Config>& memory, int warp)
+  __device__ AttentionConsumer(const AttentionParams& params, int course, AttentionMemory<Config>& memory,
+                               int warp)
       : params(params),
-        channels(memory, params.schedule.teams, params.schedule.teams == 1 ? 0 : warp / kGroupWarps),
+        course(course),
+        channels(memory, schedule().teams, schedule().teams == 1 ? 0 : warp / kGroupWarps),
         group(warp / kGroupWarps),
-        member(params.schedule.teams == 1 ? group : 0),
+        member(schedule().teams == 1 ? group : 0),
         cell(warp % kGroupWarps) {}
+
+  __device__ const TileSchedule& schedule() const { return params.schedules[course]; }
 
   /// This warp's first among the rows of a tile.
   __device__ int first_row() const { return (member * kGroupWarps + cell) * kCellTokens; }
@@ -83,8 +87,8 @@ class AttentionConsumer {
     const Message& message = channels.message();
     OwnCell own{message.tile, message.slot, message.own_end};
     own.tile.first_token += own_bit() * kCellTokens;
-    if (params.schedule.parts.grid.tile_heads > 1)
-      own.tile.head += cell * params.schedule.parts.grid.tile_heads / kGroupWarps;
+    if (schedule().parts.grid.tile_heads > 1)
+      own.tile.head += cell * schedule().parts.grid.tile_heads / kGroupWarps;
     return own;
   }
 
@@ -109,7 +113,7 @@ class AttentionConsumer {
     // A barrier does not wait for queued loads, so the lane that arrives twice is picked by what they return.
     const bool is_picked = lane_id() == __popc(__ballot_sync(kAllLanes, loaded == 0)) % kWarpSize;
 #pragma unroll 1
-    for (int stage = Config::own_stages(params.schedule.teams); stage > 0; --stage) {
+    for (int stage = Config::own_stages(schedule().teams); stage > 0; --stage) {
       arrive_if(true, channels.stage_barriers().empty, is_picked ? 2 : 1);
       channels.next_stage();
       channels.wait_for_stage();
@@ -224,7 +228,7 @@ class AttentionConsumer {
         (Config::kByKeys ? params.problem.keys : params.problem.queries) - first - lane / 8;
     const int32_t live_rows_left = own.live_end - first - lane / 8;
     const bool is_part = own.slot != TileTask::kWhole;
-    const HeadTensor& to = params.results[is_part][result];
+    const HeadTensor& to = params.results[is_part ? 1 + course : 0][result];
     const int32_t width = result_width(params.problem, Config::kPass, result);
     T* rows = to.at<T>(is_part ? own.slot : own.tile.batch, own.tile.head,
                        (is_part ? first_row() : first) + lane / 8, lane % 8 * 8);
@@ -288,6 +292,7 @@ class AttentionConsumer {
   }
 
   const AttentionParams& params;
+  const int course;
   Channels<Config> channels;
   /// The warpgroup's number in the thread block and in its team, and the warp's in the warpgroup.
   const int group;
@@ -297,7 +302,7 @@ class AttentionConsumer {
  private:
   /// This warp's cell among those of its head.
   __device__ int own_bit() const {
-    return (member * kGroupWarps + cell) & (params.schedule.parts.grid.tile_tokens / kCellTokens - 1);
+    return (member * kGroupWarps + cell) & (schedule().parts.grid.tile_tokens / kCellTokens - 1);
   }
 
   /// Never a branch.

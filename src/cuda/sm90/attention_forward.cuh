@@ -21,7 +21,7 @@ __device__ __forceinline__ void finish_tile(const AttentionConsumer<Config>& con
     if (own.slot == TileTask::kWhole) {
       write_statistics(params.problem, own.tile.batch, own.tile.head, query, statistics);
     } else {
-      const TileParts& parts = params.schedule.parts;
+      const TileParts& parts = consumer.schedule().parts;
       parts.statistics[own.slot * parts.grid.rows() + consumer.first_row() + row_at(slot)] = statistics;
     }
   }

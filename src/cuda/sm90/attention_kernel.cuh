@@ -36,17 +36,21 @@ __global__ void __launch_bounds__(WarpBudget<Config>::kThreads, 1)
   if (!params.follows_ordering) wait_for_previous_kernel();
   allow_next_kernel();
   if (threadIdx.x == 0) params.repair_flags[blockIdx.x] = 0;
+  int course = kUsualCourse;
   if constexpr (Config::kPass == Pass::kForward && !Config::kHasExtras) {
-    const ScatteredPlan& scattered = params.schedule.scattered;
-    const bool hands_over = is_scattered(params.problem, scattered, memory.survey_counts);
-    if (scattered.is_possible() && global_thread() == 0) *scattered.is_chosen = hands_over;
-    if (hands_over) return wait_for_previous_kernel();
+    const ScatteredPlan& scattered = params.schedules[kUsualCourse].scattered;
+    const bool may_share = Config::kConsumers == 2 && params.schedules[kBandedCourse].teams != 0;
+    course = choose_course(params.problem, scattered, may_share, memory.survey_counts);
+    if (scattered.is_possible() && global_thread() == 0) *scattered.is_chosen = course == kScatteredCourse;
+    if (course == kScatteredCourse) return wait_for_previous_kernel();
+    course = Config::kConsumers == 2 ? uniform(course) : kUsualCourse;
   }
-  Channels<Config>::initialise(memory, params.schedule.teams);
+  const int teams = params.schedules[course].teams;
+  Channels<Config>::initialise(memory, teams);
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarpSize));
   if (warp < Config::kConsumers * kGroupWarps) {
     cutlass::arch::warpgroup_reg_alloc<WarpBudget<Config>::kConsumerRegisters>();
-    AttentionConsumer<Config> consumer(params, memory, warp);
+    AttentionConsumer<Config> consumer(params, course, memory, warp);
     if constexpr (Config::kPass == Pass::kForward) attend(consumer);
     if constexpr (Config::kPass == Pass::kQueryGradient) QueryGradient<Config>(consumer).run();
     if constexpr (Config::kByKeys && !Config::kIsOnlyPass) KeyGradients<Config>(consumer).run();
@@ -54,11 +58,11 @@ __global__ void __launch_bounds__(WarpBudget<Config>::kThreads, 1)
   } else {
     cutlass::arch::warpgroup_reg_dealloc<WarpBudget<Config>::kHelperRegisters>();
     const int team = (warp - Config::kConsumers * kGroupWarps) / 2;
-    if (team >= params.schedule.teams) return;
+    if (team >= teams) return;
     if (warp % 2 == 0) {
-      Planner<Config>(params, memory, team).run();
+      Planner<Config>(params, params.schedules[course], memory, team).run();
     } else {
-      Loader<Config>(params, memory, team).run();
+      Loader<Config>(params, params.schedules[course], memory, team).run();
     }
   }
 }
@@ -68,15 +72,15 @@ void launch_kernel(const Queue& queue, const AttentionParams& params) {
   constexpr int kBytes = sizeof(AttentionMemory<Config>);
   static_assert(kBytes <= shared_budget(1));
   allow_shared_memory<attention_kernel<Config>>(queue, kBytes);
-  launch_early<attention_kernel<Config>>(queue, params.schedule.thread_blocks, WarpBudget<Config>::kThreads,
-                                         kBytes, params);
+  launch_early<attention_kernel<Config>>(queue, params.schedules[kUsualCourse].thread_blocks,
+                                         WarpBudget<Config>::kThreads, kBytes, params);
 }
 
 template <DType kDType, int kDim>
 void launch_attention(const Queue& queue, Pass pass, const AttentionParams& params) {
   using T = HalfType<kDType>;
   with_pass(pass, [&]<Pass kPass>() {
-    if (params.problem.dropout.active || has_terms(params.problem)) {
+    if (has_extras(params.problem)) {
       launch_kernel<AttentionConfig<T, kDim, kPass, true>>(queue, params);
     } else {
       launch_kernel<AttentionConfig<T, kDim, kPass, false>>(queue, params);

@@ -29,7 +29,7 @@ class KeyGradients {
         channels_(consumer.channels),
         own_barriers_(channels_.own_barriers(consumer.group)),
         turns_(consumer.group,
-               Config::kIsOnlyPass || (!Config::kHasExtras && consumer.params.schedule.teams == 1)) {}
+               Config::kIsOnlyPass || (!Config::kHasExtras && consumer.schedule().teams == 1)) {}
 
   __device__ __forceinline__ void run() {
     for (;;) {

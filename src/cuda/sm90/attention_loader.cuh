@@ -13,8 +13,9 @@ class Loader {
   static constexpr bool kValuesLag = Config::kPass == Pass::kForward;
 
  public:
-  __device__ Loader(const AttentionParams& params, AttentionMemory<Config>& memory, int team)
-      : params_(params), channels_(memory, params.schedule.teams, team), team_(team) {}
+  __device__ Loader(const AttentionParams& params, const TileSchedule& schedule,
+                    AttentionMemory<Config>& memory, int team)
+      : params_(params), schedule_(schedule), channels_(memory, schedule.teams, team), team_(team) {}
 
   __device__ void run() {
     if (lane_id() < Config::kOwnTensors) cute::prefetch_tma_descriptor(&params_.own[lane_id()].map);
@@ -76,7 +77,7 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_own_queries(const Tile& tile) {
-    const int slots = Config::kOwnTensors * (params_.schedule.teams == 1 ? Config::kConsumers : 1);
+    const int slots = Config::kOwnTensors * (schedule_.teams == 1 ? Config::kConsumers : 1);
 #pragma unroll 1
     for (int slot = 0; slot < slots; ++slot) {
       BarrierPair& barriers = channels_.stage_barriers();
@@ -92,7 +93,7 @@ class Loader {
 
   __device__ __forceinline__ void load_own_keys(const Tile& tile) {
 #pragma unroll 1
-    for (int member = 0; member * kUnit < params_.schedule.parts.grid.tile_tokens; ++member) {
+    for (int member = 0; member * kUnit < schedule_.parts.grid.tile_tokens; ++member) {
       BarrierPair& barriers = channels_.own_barriers(team_ + member);
       Barrier::wait(&barriers.empty, own_phase_ ^ 1U);
       announce(barriers.full, 2);
@@ -160,6 +161,7 @@ class Loader {
   }
 
   const AttentionParams& params_;
+  const TileSchedule& schedule_;
   Channels<Config> channels_;
   int team_;
   uint32_t own_phase_ = 0;

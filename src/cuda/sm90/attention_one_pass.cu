@@ -112,7 +112,7 @@ int count_cells(const AttentionParams& params) {
 void prepare_query_sums(const Queue& queue, const AttentionParams& params) {
   with_instance(params.problem, [&]<DType kDType, int kDim>() {
     constexpr auto kKernel = prepare_kernel<HalfType<kDType>, kDim>;
-    if (params.schedule.is_ordered) {
+    if (params.schedules[kUsualCourse].is_ordered) {
       launch_early<kKernel>(queue, count_cells(params), kPreparingThreads, 0, params);
     } else {
       launch<kKernel>(queue, count_cells(params), kPreparingThreads, 0, params);

@@ -25,9 +25,10 @@ __device__ float measure(const AttentionProblem& p, const TileGrid& grid, uint32
   if (range.is_empty()) return 0;
   const int32_t first = range.first_line(p, tile);
   int32_t blocks = range.entries_of(p, first).count;
-  if (range.lines(p) > 1) {
+#pragma unroll 1
+  for (int line = 1; line < range.lines(p);) {
 #pragma unroll
-    for (int line = 1; line < kStepCells; ++line)
+    for (int i = 1; i < kStepCells; ++i, ++line)
       blocks = max(blocks, range.entries_of(p, first + min(line, range.lines(p) - 1)).count);
   }
   return length_of<kByKeys>(p, blocks);
@@ -109,29 +110,30 @@ __device__ Timetable make_timetable(const AttentionProblem& p, const TileSchedul
   return table;
 }
 
-/// One thread block for each pass.
+/// One thread block for each schedule.
 __global__ void __launch_bounds__(kThreads)
     order_kernel(const __grid_constant__ AttentionProblem p, const __grid_constant__ TileSchedule by_queries,
-                 const __grid_constant__ TileSchedule by_keys) {
+                 const __grid_constant__ TileSchedule second, bool backward) {
   using Scan = cub::BlockScan<uint32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan_storage;
   __shared__ uint32_t starts[kThreads];
   __shared__ uint32_t cut_tiles;
   __shared__ uint32_t slots;
-  __shared__ uint32_t survey_counts[3];
+  __shared__ SurveyCounts survey_counts;
   __shared__ float few_lengths[kFewTiles];
 
   allow_next_kernel();
-  const TileSchedule& schedule = blockIdx.x == 0 ? by_queries : by_keys;
+  const TileSchedule& schedule = blockIdx.x == 0 ? by_queries : second;
   if (!schedule.is_ordered) return;
-  if (is_scattered(p, schedule.scattered, survey_counts)) {
+  if (!backward && choose_course(p, by_queries.scattered, second.teams != 0, survey_counts) !=
+                       static_cast<int>(blockIdx.x)) {
     if (threadIdx.x == 0) *schedule.counts = {};
     return;
   }
   float* lengths = schedule.parts.grid.tiles <= kFewTiles ? few_lengths : schedule.lengths;
   starts[threadIdx.x] = 0;
   if (threadIdx.x == 0) cut_tiles = slots = 0;
-  const Timetable table = make_timetable(p, schedule, blockIdx.x == 1, lengths);
+  const Timetable table = make_timetable(p, schedule, backward && blockIdx.x == 1, lengths);
   // Takes places in the bucket of each listed tile, and calls `visit(tile, parts, first place)`.
   const auto take_places = [&](const auto& visit) {
 #pragma unroll 1
@@ -164,8 +166,8 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void order_tiles(const Queue& queue, const AttentionProblem& problem, const TileSchedule& by_queries,
-                 const TileSchedule& by_keys) {
-  launch<order_kernel>(queue, by_keys.is_ordered ? 2 : 1, kThreads, 0, problem, by_queries, by_keys);
+                 const TileSchedule& second, bool backward) {
+  launch<order_kernel>(queue, second.is_ordered ? 2 : 1, kThreads, 0, problem, by_queries, second, backward);
 }
 
 }  // namespace brickwork::cuda::sm90

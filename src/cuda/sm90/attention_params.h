@@ -27,6 +27,7 @@ constexpr int own_tensors(Pass pass) {
 inline bool is_narrow(const AttentionProblem& p) { return greater(p.dim, p.value_dim) <= kUnit; }
 
 BW_HOST_DEVICE bool has_terms(const AttentionProblem& p) { return p.bias.present || p.relative.count > 0; }
+inline bool has_extras(const AttentionProblem& p) { return has_terms(p) || p.dropout.active; }
 
 /// Calls `body.operator()<kDType, kDim>()` for the kernels that serve the problem.
 template <class Body>
@@ -136,6 +137,15 @@ struct TileSchedule {
   BW_HOST_DEVICE uint32_t workers() const { return thread_blocks * teams; }
 };
 
+/// What the device makes of a forward pass, once it has sampled the layout. Other passes take the usual
+/// course.
+enum Course : int { kUsualCourse, kBandedCourse, kScatteredCourse };
+
+struct SurveyCounts {
+  uint32_t scattered[3];
+  uint32_t banded[2];
+};
+
 /// In streamed tokens. Cutting shorter tiles would not make up for waiting until they are ordered.
 constexpr int kLongestWholeTile = 2048;
 constexpr int kShortestPart = 512;
@@ -149,6 +159,9 @@ bool suits_one_pass(const Queue& queue, const AttentionProblem& problem);
 
 /// Without its pointers.
 TileSchedule plan_attention(const AttentionProblem& problem, Pass pass, int multiprocessors);
+/// For a forward pass whose `usual` plan gives each consumer a tile of its own: one that has them share, if
+/// that may pay. Otherwise it has no teams.
+TileSchedule plan_for_bands(const AttentionProblem& problem, const TileSchedule& usual);
 
 struct AttentionParams {
   /// Forward: q. Gradient of q: q, grad_out and out. Gradients of k and v: those two.
@@ -158,9 +171,10 @@ struct AttentionParams {
   TokenMap blocks[2];
   AttentionProblem problem;
 
-  TileSchedule schedule;
-  /// The problem's results, and then the slots of their parts.
-  HeadTensor results[2][2];
+  /// By Course. The second has no teams unless the device may choose it.
+  TileSchedule schedules[2];
+  /// The problem's results, and then the slots of each schedule's parts.
+  HeadTensor results[3][2];
   /// One for each thread block.
   uint32_t* repair_flags;
   /// The kernel before this one only orders tiles.
@@ -182,11 +196,11 @@ struct AttentionParams {
   ScoreMatrix bias_sums;
 };
 
-/// Lists the tasks after the first round, for one or two passes. It cuts the tiles that would outlast the
-/// others. It then goes head by head, which keeps the streamed side in L2, but starts each long task early
-/// enough not to finish last.
+/// Lists the tasks after the first round. It cuts the tiles that would outlast the others. It then goes head
+/// by head, which keeps the streamed side in L2, but starts each long task early enough not to finish last.
+/// `second` is that of the keys' pass if `backward`, and else the one for bands.
 void order_tiles(const Queue& queue, const AttentionProblem& problem, const TileSchedule& by_queries,
-                 const TileSchedule& by_keys);
+                 const TileSchedule& second, bool backward);
 
 /// Follows the usual kernel, and does the forward pass if that one has handed it over.
 void attend_if_scattered(const Queue& queue, const AttentionParams& params);

@@ -59,8 +59,7 @@ ScatteredPlan plan_scattered(const AttentionProblem& p, int multiprocessors) {
   constexpr int kFewestRounds = 3;
   constexpr int kFewestKeys = 2048;
   constexpr float kTypicalDensity = 0.15F;
-  const bool is_plain =
-      !has_terms(p) && !p.dropout.active && !p.kept.has_partial && p.kept.lengths == nullptr;
+  const bool is_plain = !has_extras(p) && !p.kept.has_partial && p.kept.lengths == nullptr;
   if (p.kept.pattern.kept.block_size() != kCellTokens || !is_plain || p.dim % 2 != 0 || p.keys < kFewestKeys)
     return {};
   const auto all_lines = static_cast<float>(int64_t{p.batches} * p.heads * ceil_div(p.queries, kCellTokens));
@@ -114,7 +113,7 @@ bool can_attend(const Queue& queue, const AttentionProblem& p) {
 bool suits_one_pass(const Queue& queue, const AttentionProblem& p) {
   const Operand& layout = p.kept.pattern.kept;
   // NaN in keys past a length would reach the gradient of q, and every call would need a repair.
-  const bool is_plain = !has_terms(p) && !p.dropout.active && p.kept.lengths == nullptr;
+  const bool is_plain = !has_extras(p) && p.kept.lengths == nullptr;
   if (queue.context.deterministic || !is_plain || layout.block_size() <= kUnit || p.keys <= kUnit)
     return false;
   if (is_narrow(p)) return true;
@@ -149,6 +148,21 @@ TileSchedule plan_attention(const AttentionProblem& p, Pass pass, int multiproce
           .share_per_entry = share_per_entry(p, grid, workers),
           .scattered =
               pass == Pass::kForward && heads == 1 ? plan_scattered(p, multiprocessors) : ScatteredPlan{}};
+}
+
+TileSchedule plan_for_bands(const AttentionProblem& p, const TileSchedule& usual) {
+  // Sampling the layout takes about 2 us.
+  constexpr int kFewestRounds = 3;
+  constexpr int kFewestKeys = 4096;
+  const TileGrid grid(p, Pass::kForward, 2 * kUnit);
+  if (usual.teams != 2 || usual.parts.grid.tile_heads > 1 || has_extras(p) || p.keys < kFewestKeys ||
+      !usual.is_ordered || grid.tiles < int64_t{kFewestRounds} * usual.thread_blocks) {
+    return {};
+  }
+  TileSchedule banded = usual;
+  banded.teams = 1;
+  banded.parts.grid = grid;
+  return banded;
 }
 
 }  // namespace brickwork::cuda::sm90

@@ -15,20 +15,24 @@ class Planner {
   using Walker = StepWalker<kByKeys, kStepCells>;
 
  public:
-  __device__ Planner(const AttentionParams& params, AttentionMemory<Config>& memory, int team)
-      : params_(params), p_(params.problem), channels_(memory, params.schedule.teams, team), team_(team) {}
+  __device__ Planner(const AttentionParams& params, const TileSchedule& schedule,
+                     AttentionMemory<Config>& memory, int team)
+      : params_(params),
+        schedule_(schedule),
+        p_(params.problem),
+        channels_(memory, schedule.teams, team),
+        team_(team) {}
 
   __device__ void run() {
-    const TileSchedule& schedule = params_.schedule;
-    TileTask task = schedule.parts.even_part(team_ * gridDim.x + blockIdx.x);
+    TileTask task = schedule_.parts.even_part(team_ * gridDim.x + blockIdx.x);
     for (bool is_first = true;; is_first = false) {
-      if (task.tile < schedule.parts.grid.tiles) {
-        const Tile tile = schedule.parts.grid.at(task.tile);
-        TileRange<kByKeys> range(p_, tile, schedule.parts.grid.tile_tokens);
-        if (narrow_to_task(params_, tile, task, is_first, range)) plan(tile, range, task.slot);
+      if (task.tile < schedule_.parts.grid.tiles) {
+        const Tile tile = schedule_.parts.grid.at(task.tile);
+        TileRange<kByKeys> range(p_, tile, schedule_.parts.grid.tile_tokens);
+        if (narrow_to_task(p_, schedule_, tile, task, is_first, range)) plan(tile, range, task.slot);
       }
       wait_for_previous_kernel();
-      if (!take_task(schedule, task)) break;
+      if (!take_task(schedule_, task)) break;
     }
     start_message().flags = Message::kStop;
     send_message();
@@ -95,7 +99,7 @@ class Planner {
     if constexpr (kByKeys) {
       // They can only be loaded at the last moment, so they should be near by then.
       const int box = lane_id() / 2;
-      if (box / Config::kPanels * kUnit < params_.schedule.parts.grid.tile_tokens) {
+      if (box / Config::kPanels * kUnit < schedule_.parts.grid.tile_tokens) {
         const TokenMap& own = params_.own[lane_id() % 2];
         cute::SM90_TMA_LOAD_4D::PREFETCH::copy(
             &own.map, box % Config::kPanels * own.panel_columns,
@@ -105,7 +109,7 @@ class Planner {
       }
       __syncwarp();
     } else if constexpr (Config::kPass == Pass::kQueryGradient) {
-      const TileGrid& grid = params_.schedule.parts.grid;
+      const TileGrid& grid = schedule_.parts.grid;
 #pragma unroll 2
       for (int row = lane_id(); row < grid.tile_tokens * grid.tile_heads; row += kWarpSize) {
         const int32_t query = tile.first_token + (row & (grid.tile_tokens - 1));
@@ -137,14 +141,14 @@ class Planner {
 
   __device__ __forceinline__ void write_dropout_keys(int32_t matrix) const {
     const int cell = lane_id() % kGroupWarps;
-    const int head = cell * params_.schedule.parts.grid.tile_heads / kGroupWarps;
+    const int head = cell * schedule_.parts.grid.tile_heads / kGroupWarps;
     const uint64_t key = p_.dropout.matrix_key(matrix + head);
     if (lane_id() < kGroupWarps) channels_.message().dropout_keys[cell] = key;
   }
 
   /// A lane takes a pair of cells.
   __device__ __forceinline__ void locate_bias(const Tile& tile, const Walker& walker) const {
-    const TileGrid& grid = params_.schedule.parts.grid;
+    const TileGrid& grid = schedule_.parts.grid;
     const int row = lane_id() / kStepCells * kCellTokens;
     const int own_row = row & (grid.tile_tokens - 1);
     const int32_t own = tile.first_token + own_row;
@@ -161,8 +165,8 @@ class Planner {
 
   /// A lane takes a pair of cells, or half of one if the team has a single consumer.
   __device__ __forceinline__ void write_masks(const Walker& walker) const {
-    const int own_cell = lane_id() / kStepCells %
-                         (params_.schedule.teams == 1 ? Config::kConsumers * kGroupWarps : kGroupWarps);
+    const int own_cell =
+        lane_id() / kStepCells % (schedule_.teams == 1 ? Config::kConsumers * kGroupWarps : kGroupWarps);
     const int32_t streamed = of_step(walker, walker.cell().token);
     if ((of_step(walker, walker.cell().cut) >> own_cell & 1U) == 0) return;
     const int32_t own = walker.range().own_begin + own_cell * kCellTokens;
@@ -172,8 +176,8 @@ class Planner {
                          .kept_keys[lane_id() % (kGroupWarps * kStepCells)];
     using Rows = Vector<uint16_t>;
 #pragma unroll 1
-    for (int first = params_.schedule.teams == 1 ? 0 : lane_id() / 16 * Rows::kSize; first < kCellTokens;
-         first += params_.schedule.teams * Rows::kSize) {
+    for (int first = schedule_.teams == 1 ? 0 : lane_id() / 16 * Rows::kSize; first < kCellTokens;
+         first += schedule_.teams * Rows::kSize) {
       Rows bits;
 #pragma unroll
       for (int i = 0; i < Rows::kSize; ++i) bits.at[i] = static_cast<uint16_t>(mask(first + i));
@@ -197,6 +201,7 @@ class Planner {
   }
 
   const AttentionParams& params_;
+  const TileSchedule& schedule_;
   const AttentionProblem& p_;
   Channels<Config> channels_;
   int team_;

@@ -164,7 +164,7 @@ class ScatteredWarp {
 template <class T, int kDim>
 __global__ void __launch_bounds__((most_scattered_lines(kDim) + 1) * kWarpSize, 1)
     scattered_kernel(const __grid_constant__ AttentionParams params) {
-  const ScatteredPlan& plan = params.schedule.scattered;
+  const ScatteredPlan& plan = params.schedules[kUsualCourse].scattered;
   allow_next_kernel();
   wait_for_previous_kernel();
   if (__ldcg(plan.is_chosen) == 0) return;
@@ -195,8 +195,8 @@ template <class T, int kDim>
 void launch_kernel(const Queue& queue, const AttentionParams& params) {
   static_assert(sizeof(ScatteredMemory) <= shared_budget(1));
   allow_shared_memory<scattered_kernel<T, kDim>>(queue, sizeof(ScatteredMemory));
-  launch_early<scattered_kernel<T, kDim>>(queue, params.schedule.thread_blocks,
-                                          (params.schedule.scattered.lines() + 1) * kWarpSize,
+  launch_early<scattered_kernel<T, kDim>>(queue, params.schedules[kUsualCourse].thread_blocks,
+                                          (params.schedules[kUsualCourse].scattered.lines() + 1) * kWarpSize,
                                           sizeof(ScatteredMemory), params);
 }
 

@@ -23,12 +23,11 @@ __device__ __forceinline__ float whole_length(const AttentionProblem& p, const T
 
 /// For a whole warp. False for a long tile of the first round, which comes again among the listed tasks.
 template <bool kByKeys>
-__device__ __forceinline__ bool narrow_to_task(const AttentionParams& params, const Tile& tile,
-                                               const TileTask& task, bool is_first,
+__device__ __forceinline__ bool narrow_to_task(const AttentionProblem& p, const TileSchedule& schedule,
+                                               const Tile& tile, const TileTask& task, bool is_first,
                                                TileRange<kByKeys>& range) {
-  const AttentionProblem& p = params.problem;
-  if (range.is_empty() || (task.parts == 1 && !(is_first && params.schedule.cuts))) return true;
-  const float limit = whole_length(p, params.schedule);
+  if (range.is_empty() || (task.parts == 1 && !(is_first && schedule.cuts))) return true;
+  const float limit = whole_length(p, schedule);
   const EntryRun own = range.entries_of(p, range.first_line(p, tile) + min(lane_id(), range.lines(p) - 1));
   const int32_t blocks = __reduce_max_sync(kAllLanes, own.count);
   if (task.parts == 1) return length_of<kByKeys>(p, blocks) <= limit;
