@@ -313,6 +313,33 @@ TEST_P(AttentionShapes, HeadsThatShareALayoutFillOneTile) {
   }
 }
 
+// With enough tiles, Hopper's two consumers take different heads of one. The last cases have long rows to
+// cut.
+TEST_P(AttentionShapes, HeadsThatShareALayoutShareTheirLoads) {
+  for (int i = 0; i < (on_gpu() ? 14 : 1); ++i) {
+    AttentionCase test{
+        .dtype = i % 2 == 0 ? kHalf : kBFloat, .block = 64 >> i % 3, .batches = on_gpu() ? 6 : 1};
+    test.heads = 16;
+    test.key_heads = 2;
+    test.queries = 170;
+    test.keys = i < 12 ? 230 : 2600;
+    test.dim = i % 4 == 3 ? 24 : 72;
+    test.value_dim = 16;
+    test.mask_batch = {test.batches, 2};
+    test.density = 0.5;
+    if (i >= 12)
+      test.blocks = [](int64_t matrix, int64_t row, int64_t col) {
+        return (matrix == 3 && row == 1) || col == row;
+      };
+    test.causal = i % 12 >= 6;
+    if (i % 5 == 1) test.pairs = scattered_pairs(test.block);
+    if (i % 5 == 4) test.lengths = {37, 101, 230, 0, 64, 199};
+    test.tokens_first = random.chance(0.3);
+    test.has_grad_lse = true;
+    check(test);
+  }
+}
+
 TEST_P(AttentionShapes, FewLongLines) {
   for (int i = 0; i < (on_gpu() ? 16 : 2); ++i) {
     AttentionCase test{

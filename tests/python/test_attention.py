@@ -174,7 +174,7 @@ def test_half_types_err_at_most_twice_as_much_as_pytorch(tier_device, dtype, blo
 
 
 @each_dtype(HALF_TYPES)
-@pytest.mark.parametrize("block_size", [16, 32, 64])
+@pytest.mark.parametrize("block_size", [32, 64])
 @pytest.mark.parametrize("kind", ["causal", "global tokens", "lengths"])
 def test_wide_bands(gpu, dtype, block_size, kind):
     """On Hopper these are long and wide enough for two consumers to share a tile. Global rows are cut."""

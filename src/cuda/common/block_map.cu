@@ -104,10 +104,12 @@ void launch_map(const Queue& queue, const BlockMapProblem& p) {
 }  // namespace
 
 void map_blocks(const Queue& queue, const BlockMapProblem& p) {
+  constexpr int kLargestSmallBlock = 8 << 10;
+  const int64_t read = p.source.x.index.nnz();
   if (p.source.term_count != 1) {
     with_float_type(p.dtype,
                     [&]<class T>() { launch_map<sum_kernel<T, kUsualVectors>, kUsualVectors>(queue, p); });
-  } else if (p.out.index.nnz() > p.source.x.index.nnz()) {
+  } else if (p.out.index.nnz() >= (p.block_bytes <= kLargestSmallBlock ? read + 1 : 2 * read)) {
     // With more to write than to read, finding the blocks would set the pace.
     launch_map<move_kernel<2 * kUsualVectors>, 2 * kUsualVectors>(queue, p);
   } else {

@@ -71,8 +71,8 @@ void launch_copy(const Queue& queue, const CopyProblem& p) {
   const Tiling tiling = tile_output<Shape>(p.out, p.batches);
   // Narrow blocks read fragments of each row, and DRAM does better if it is asked for more of them at once.
   const bool reads_fragments = !p.x.sparse && p.out.sparse && p.out.block_size() * sizeof(E) <= 64;
-  const int threads =
-      reads_fragments ? 2 * kPatchThreads : kPatchThreads / (Shape::kTransposing || !p.out.sparse ? 2 : 1);
+  const bool prefers_few = !p.out.sparse || (Shape::kTransposing && p.out.block_size() <= 2 * kCell);
+  const int threads = reads_fragments ? 2 * kPatchThreads : prefers_few ? kPatchThreads / 2 : kPatchThreads;
   launch<copy_kernel<E, Shape>>(queue, ceil_div(tiling.patches, threads), threads, 0, p, tiling);
 }
 
@@ -84,8 +84,9 @@ void copy(const Queue& queue, const CopyProblem& p) {
     if constexpr (kWidth > 1) {
       if (has_vector_rows(p.out, kWidth)) {
         if (p.x.col_stride == 0 || has_vector_rows(p.x, kWidth)) {
-          // Two look-ups take so long that a thread must bring more bytes for them.
-          if (p.x.sparse && p.out.sparse) return launch_copy<E, PatchShape<kWidth, false, 8>>(queue, p);
+          // Two look-ups in small blocks take so long that a thread must bring more bytes for them.
+          if (p.x.sparse && p.x.block_size() == kCell && p.out.sparse)
+            return launch_copy<E, PatchShape<kWidth, false, 8>>(queue, p);
           return launch_copy<E, PatchShape<kWidth>>(queue, p);
         }
         // A square of bytes would not fit the registers.

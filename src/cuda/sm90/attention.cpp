@@ -179,7 +179,7 @@ class Launcher {
     const HeadTensor* of_queries[] = {&p_.q, &p_.grad_out, &p_.out};
     const HeadTensor* of_keys[] = {&p_.k, &p_.v};
     const auto width = [&](int side) { return side == 0 ? p_.dim : p_.value_dim; };
-    const int heads = params.schedules[kUsualCourse].parts.grid.tile_heads;
+    const int heads = kUnit / lesser(params.schedules[kUsualCourse].parts.grid.tile_tokens, kUnit);
     for (int side = 0; side < own_tensors(pass); ++side) {
       params.own[side] =
           map_of(by_keys ? *of_keys[side] : *of_queries[side], by_keys, width(side), kUnit / heads, heads);

@@ -108,12 +108,8 @@ template <class Config>
 struct AttentionMemory {
   /// The stages, and then each consumer's own keys and values.
   alignas(kStageAlignment) char slots[Config::kSlotPairs][2][Config::kSlotBytes];
-  union {
-    /// Where a warp's results turn from the accumulator's layout into rows.
-    char transit[Config::kConsumers * kGroupWarps][Config::kTransitBytes];
-    /// Only before the barriers are set up.
-    SurveyCounts survey_counts;
-  };
+  /// Where a warp's results turn from the accumulator's layout into rows.
+  char transit[Config::kConsumers * kGroupWarps][Config::kTransitBytes];
   [[no_unique_address]] Exchange<Config::kExchangePanels> exchange;
   Attachment attachments[Config::kConsumers][Config::kMessages];
   Message messages[Config::kConsumers][Config::kMessages];
@@ -123,6 +119,7 @@ struct AttentionMemory {
   BarrierPair mending_barriers[Config::kConsumers];
   /// Nothing waits here.
   BarrierPair idle_barriers;
+  uint32_t survey_counts[3];
 };
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;

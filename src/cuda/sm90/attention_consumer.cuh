@@ -88,7 +88,7 @@ class AttentionConsumer {
     OwnCell own{message.tile, message.slot, message.own_end};
     own.tile.first_token += own_bit() * kCellTokens;
     if (schedule().parts.grid.tile_heads > 1)
-      own.tile.head += cell * schedule().parts.grid.tile_heads / kGroupWarps;
+      own.tile.head += first_row() >> lowest_bit(schedule().parts.grid.tile_tokens);
     return own;
   }
 
@@ -163,7 +163,8 @@ class AttentionConsumer {
 #pragma unroll
     for (int streamed = 0; streamed < kStepCells; ++streamed) {
       const uint16_t* kept_keys =
-          channels.attachment(group).kept_keys[own_bit() % kGroupWarps * kStepCells + streamed];
+          channels.attachment(Config::kByKeys ? group : group - member + own_bit() / kGroupWarps)
+              .kept_keys[own_bit() % kGroupWarps * kStepCells + streamed];
       const uint32_t whole = cut.has(streamed) ? 0 : ~0U;
       kept |= drop_scores<Config::kByKeys>(scores + streamed * kSquareSums,
                                            [&](int query) { return kept_keys[query] | whole; })

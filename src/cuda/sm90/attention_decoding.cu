@@ -313,7 +313,7 @@ bool suits_decoding(const Queue& queue, const AttentionProblem& p) {
   }
   const TileGrid grid = decoding_grid(p);
   const int multiprocessors = device_facts(queue.device.index).multiprocessors;
-  return grid.tile_heads >= heads_per_tile(p, Pass::kForward) &&
+  return grid.tile_heads >= heads_per_consumer(p, Pass::kForward) &&
          (p.keys <= kFewKeys || 3 * kLargestCluster * grid.tiles >= multiprocessors);
 }
 

@@ -67,7 +67,10 @@ class Loader {
 
   __device__ __forceinline__ void load_own(const Tile& tile, int member, int tensor, char* to,
                                            uint64_t& barrier) const {
-    const Tile own{uniform(tile.batch), uniform(tile.head), uniform(tile.first_token) + member * kUnit};
+    const TileGrid& grid = schedule_.parts.grid;
+    const int later_heads = Config::kByKeys ? 0 : member * grid.tile_heads / 2;
+    const Tile own{uniform(tile.batch), uniform(tile.head) + later_heads,
+                   uniform(tile.first_token) + (later_heads == 0 ? member * kUnit : 0)};
     if (cute::elect_one_sync())
       start_copy(params_.own[tensor], own.batch, own.head, own.first_token, to, barrier);
   }

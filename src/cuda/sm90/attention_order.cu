@@ -25,10 +25,9 @@ __device__ float measure(const AttentionProblem& p, const TileGrid& grid, uint32
   if (range.is_empty()) return 0;
   const int32_t first = range.first_line(p, tile);
   int32_t blocks = range.entries_of(p, first).count;
-#pragma unroll 1
-  for (int line = 1; line < range.lines(p);) {
+  if (range.lines(p) > 1) {
 #pragma unroll
-    for (int i = 1; i < kStepCells; ++i, ++line)
+    for (int line = 1; line < kStepCells; ++line)
       blocks = max(blocks, range.entries_of(p, first + min(line, range.lines(p) - 1)).count);
   }
   return length_of<kByKeys>(p, blocks);
@@ -119,7 +118,7 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ uint32_t starts[kThreads];
   __shared__ uint32_t cut_tiles;
   __shared__ uint32_t slots;
-  __shared__ SurveyCounts survey_counts;
+  __shared__ uint32_t survey_counts[3];
   __shared__ float few_lengths[kFewTiles];
 
   allow_next_kernel();

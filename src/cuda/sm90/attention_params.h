@@ -141,18 +141,13 @@ struct TileSchedule {
 /// course.
 enum Course : int { kUsualCourse, kBandedCourse, kScatteredCourse };
 
-struct SurveyCounts {
-  uint32_t scattered[3];
-  uint32_t banded[2];
-};
-
 /// In streamed tokens. Cutting shorter tiles would not make up for waiting until they are ordered.
 constexpr int kLongestWholeTile = 2048;
 constexpr int kShortestPart = 512;
 
 /// Heads that share their keys and their layout fill the rows that one small block, or a few queries, leave
 /// idle.
-int heads_per_tile(const AttentionProblem& problem, Pass pass);
+int heads_per_consumer(const AttentionProblem& problem, Pass pass);
 
 /// Whether the keys' pass should sum the gradient of q too.
 bool suits_one_pass(const Queue& queue, const AttentionProblem& problem);

@@ -24,6 +24,28 @@ bool can_add_bias(const Queue& queue, const AttentionProblem& p) {
                              values.row_stride == sums.row_stride && values.col_stride == sums.col_stride));
 }
 
+/// Whether that many neighbouring heads stream the same, and can be loaded together.
+bool can_join_heads(const AttentionProblem& p, Pass pass, int heads) {
+  const bool repeats = p.q.head_stride == 0 || (pass == Pass::kQueryGradient &&
+                                                (p.grad_out.head_stride == 0 || p.out.head_stride == 0));
+  return pass != Pass::kKeyGradients && !repeats && p.group() % heads == 0 &&
+         p.kept.heads_per_matrix % heads == 0;
+}
+
+/// Two consumers share a tile if they then stream no more than apart: within one block row, or in two sets of
+/// heads. The second way has no room for dropout's keys, and would leave multiprocessors idle if tiles are
+/// few.
+TileGrid choose_tiles(const AttentionProblem& p, Pass pass, int consumers, int multiprocessors) {
+  const int32_t own_tokens = pass == Pass::kKeyGradients ? p.keys : p.queries;
+  if (consumers == 2 && p.kept.pattern.kept.block_size() > kUnit && own_tokens > kUnit)
+    return {p, pass, 2 * kUnit};
+  const int heads = heads_per_consumer(p, pass);
+  const TileGrid apart(p, pass, kUnit / heads, heads);
+  const bool shares = consumers == 2 && !has_extras(p) && apart.tiles >= 2 * int64_t{multiprocessors} &&
+                      can_join_heads(p, pass, 2 * heads);
+  return shares ? TileGrid(p, pass, kUnit / heads, 2 * heads) : apart;
+}
+
 /// Whether the pass adds many pairs of a tile to one number in memory, in an order that parts would not keep.
 bool sums_along_tiles(const AttentionProblem& p, Pass pass) {
   if (pass == Pass::kKeyGradients) return p.bias.wants_gradient && p.bias.sums.row_stride == 0;
@@ -79,15 +101,10 @@ ScatteredPlan plan_scattered(const AttentionProblem& p, int multiprocessors) {
 
 }  // namespace
 
-int heads_per_tile(const AttentionProblem& p, Pass pass) {
-  const bool repeats = p.q.head_stride == 0 || (pass == Pass::kQueryGradient &&
-                                                (p.grad_out.head_stride == 0 || p.out.head_stride == 0));
-  if (pass == Pass::kKeyGradients || repeats) return 1;
+int heads_per_consumer(const AttentionProblem& p, Pass pass) {
   const int32_t tokens = lesser(p.kept.pattern.kept.block_size(), p.queries);
   int heads = kUnit / kCellTokens;
-  while (heads > 1 &&
-         (heads * tokens > kUnit || p.group() % heads != 0 || p.kept.heads_per_matrix % heads != 0))
-    heads /= 2;
+  while (heads > 1 && (heads * tokens > kUnit || !can_join_heads(p, pass, heads))) heads /= 2;
   return heads;
 }
 
@@ -124,13 +141,9 @@ bool suits_one_pass(const Queue& queue, const AttentionProblem& p) {
 }
 
 TileSchedule plan_attention(const AttentionProblem& p, Pass pass, int multiprocessors) {
-  const int32_t own_tokens = pass == Pass::kKeyGradients ? p.keys : p.queries;
   const int consumers = count_consumers(pass, greater(p.dim, p.value_dim));
-  const int teams =
-      consumers == 2 && p.kept.pattern.kept.block_size() > kUnit && own_tokens > kUnit ? 1 : consumers;
-  const int heads = heads_per_tile(p, pass);
-  const int tile_tokens = consumers / teams * kUnit / heads;
-  const TileGrid grid(p, pass, tile_tokens, heads);
+  const TileGrid grid = choose_tiles(p, pass, consumers, multiprocessors);
+  const int teams = grid.rows() > kUnit ? 1 : consumers;
   // What may be cut.
   int64_t streamed_tokens = pass == Pass::kKeyGradients ? int64_t{p.queries} * p.group() : p.keys;
   if (sums_along_tiles(p, pass)) streamed_tokens = 0;
@@ -146,17 +159,22 @@ TileSchedule plan_attention(const AttentionProblem& p, Pass pass, int multiproce
           .is_ordered = true,
           .cuts = streamed_tokens > kLongestWholeTile,
           .share_per_entry = share_per_entry(p, grid, workers),
-          .scattered =
-              pass == Pass::kForward && heads == 1 ? plan_scattered(p, multiprocessors) : ScatteredPlan{}};
+          .scattered = pass == Pass::kForward && grid.tile_heads == 1 ? plan_scattered(p, multiprocessors)
+                                                                      : ScatteredPlan{}};
 }
 
 TileSchedule plan_for_bands(const AttentionProblem& p, const TileSchedule& usual) {
-  // Sampling the layout takes about 2 us.
+  // Less work would not make up for sampling the layout, and blocks of 16 gain nothing.
   constexpr int kFewestRounds = 3;
   constexpr int kFewestKeys = 4096;
+  const Operand& layout = p.kept.pattern.kept;
   const TileGrid grid(p, Pass::kForward, 2 * kUnit);
-  if (usual.teams != 2 || usual.parts.grid.tile_heads > 1 || has_extras(p) || p.keys < kFewestKeys ||
-      !usual.is_ordered || grid.tiles < int64_t{kFewestRounds} * usual.thread_blocks) {
+  const int64_t fewest_tiles =
+      greater<int64_t>(int64_t{kFewestRounds} * usual.thread_blocks, layout.index.rows.words_per_line);
+  const bool has_own_tiles = usual.is_ordered && usual.teams == 2 && usual.parts.grid.tile_heads == 1;
+  const bool has_middling_blocks = layout.block_size() > kCellTokens && layout.block_size() <= kUnit;
+  if (!has_own_tiles || !has_middling_blocks || has_extras(p) || p.keys < kFewestKeys || p.queries <= kUnit ||
+      grid.tiles < fewest_tiles) {
     return {};
   }
   TileSchedule banded = usual;
