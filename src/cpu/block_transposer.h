@@ -21,13 +21,15 @@ class BlockTransposer {
            (side == 16 || should_stream(out, kBytes));
   }
 
-  explicit BlockTransposer(const Operand& out) : side_(out.block_size()) {}
+  explicit BlockTransposer(const Operand& out)
+      : side_(out.block_size()), streams_(should_stream(out, kBytes)) {}
 
   int64_t lag() const { return side_ == 16 ? kMaxLag : side_ == 32 ? 2 : 1; }
 
   void operator()(const BlockMove block, const BlockMove later) const {
     if constexpr (kBytes < kMoveBytes) {
-      if (side_ == 16) return transpose_smallest(block, later);
+      if (!streams_) return transpose_smallest(block, later);
+      if (side_ == 16) return stream<16>(block, later);
       if (side_ == 32) return stream<32>(block, later);
       if (side_ == 64) return stream<64>(block, later);
       stream<kMaxSide>(block, later);
@@ -68,6 +70,7 @@ class BlockTransposer {
   }
 
   int side_;
+  bool streams_;
 };
 
 }  // namespace brickwork::cpu

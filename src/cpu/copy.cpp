@@ -180,7 +180,7 @@ class Copier {
     joined.finish();
     picked.finish();
     transposed.finish();
-    if (should_stream(out_, kBytes) && (picks || size > 16)) finish_streaming();
+    if (should_stream(out_, kBytes)) finish_streaming();
     pipeline.finish();
   }
 

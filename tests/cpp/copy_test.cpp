@@ -52,7 +52,7 @@ TEST_P(Copy, TransposedBlocksIntoALargeOutput) {
   // Copies have no tiers on a CPU, and these are slow to check.
   if (!device().is_cuda() && GetParam().name != "baseline") GTEST_SKIP();
   for (const DType dtype : kOneTypePerSize) {
-    for (const int block : {32, 64, 128}) {
+    for (const int block : {16, 32, 64, 128}) {
       const Storage out{.block = block, .density = 1};
       const Storage x{.block = block, .transposed = true, .density = 0.9};
       check({.shape = {1030, 8192 / element_size(dtype)}, .dtype = dtype, .x = x, .out = out});
