@@ -42,9 +42,10 @@ lint: .venv/lint.txt install-with-tests
 	nice -n 19 "$(BIN)/mypy"
 	nice -n 19 .ci/clang-tidy $(BUILD)
 
+# Two processes, as the second needs all the memory.
 test-long: install
-	PROPERTY_EFFORT=20 PROPERTY_SEED=$(or $(SEED),1) LARGE_CPU_TESTS=1 \
-		"$(BIN)/python" -m pytest tests/python/properties tests/python/test_limits.py $(ARGS)
+	PROPERTY_EFFORT=20 PROPERTY_SEED=$(or $(SEED),1) "$(BIN)/python" -m pytest tests/python/properties $(ARGS)
+	LARGE_CPU_TESTS=1 "$(BIN)/python" -m pytest tests/python/test_limits.py $(ARGS)
 
 test-installs:
 	$(PYTHON) tests/installs.py $(ARGS)

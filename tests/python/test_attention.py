@@ -173,6 +173,15 @@ def test_half_types_err_at_most_twice_as_much_as_pytorch(tier_device, dtype, blo
         assert error.max() <= 2 * limit.max()
 
 
+def test_long_sums_of_equal_terms_keep_their_digits_on_the_cpu():
+    """Each addition rounds the same way, so one chain over all queries would drift."""
+    case = Case("cpu", torch.float32, 64, 1, 4, 1, 4495, 1, 80)
+    case.pattern = bw.Layout.full((4495, 1), 64)
+    incoming = torch.randn(80).expand(case.q.shape)
+    (grad_v,) = torch.autograd.grad(case.run(), case.v, incoming)
+    assert_near(grad_v, incoming.double().sum((1, 2), keepdim=True), TOLERANCES[torch.float32])
+
+
 @each_dtype(HALF_TYPES)
 @pytest.mark.parametrize("block_size", [32, 64])
 @pytest.mark.parametrize("kind", ["causal", "global tokens", "lengths"])

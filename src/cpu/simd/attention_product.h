@@ -67,17 +67,10 @@ BW_HOST_DEVICE void multiply_patch(const Strip<Format>& strip, int64_t first_row
   const auto* b = strip.b + (col >> 4) * kCellWords<Format> + (col & 15);
   Real* out = pinned(strip.out + (col >> 4) * kCell + first_row * kSide + (col & 15));
 
+  // Starting from 0 keeps the chains short, as rounding grows with their length.
   Simd<Real> sums[kRows][kVectors];
-#pragma GCC unroll 2
-  for (int64_t v = 0; v < kVectors; ++v) {
-    const bool has_factors = kProduct == Product::kOverKeys && strip.factors != nullptr;
-    const Simd<Real> factor = has_factors ? load(strip.factors + col + v * kLanesOf<Real>) : splat<Real>(1);
 #pragma GCC unroll 16
-    for (int64_t row = 0; row < kRows; ++row) {
-      sums[row][v] = kProduct == Product::kScores ? Simd<Real>{} : load(out + row * kSide + v * kGap);
-      if (kProduct == Product::kOverKeys) sums[row][v] *= factor;
-    }
-  }
+  for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Simd<Real>{};
   for (int64_t cell = 0; cell < strip.depth; ++cell) {
     const CellRow& a = strip.a[kByLines ? 0 : cell];
     const int64_t offset = kByLines ? cell * a.cell_stride + first_row * a.line_stride
@@ -86,11 +79,14 @@ BW_HOST_DEVICE void multiply_patch(const Strip<Format>& strip, int64_t first_row
     b += strip.cols * kCellWords<Format>;
   }
   const Real scale = strip.scale;
-#pragma GCC unroll 16
-  for (int64_t row = 0; row < kRows; ++row) {
 #pragma GCC unroll 2
-    for (int64_t v = 0; v < kVectors; ++v) {
-      store(out + row * kSide + v * kGap, kProduct == Product::kScores ? sums[row][v] * scale : sums[row][v]);
+  for (int64_t v = 0; v < kVectors; ++v) {
+    const bool has_factors = kProduct == Product::kOverKeys && strip.factors != nullptr;
+    const Simd<Real> factor = has_factors ? load(strip.factors + col + v * kLanesOf<Real>) : splat<Real>(1);
+#pragma GCC unroll 16
+    for (int64_t row = 0; row < kRows; ++row) {
+      Real* const to = out + row * kSide + v * kGap;
+      store(to, kProduct == Product::kScores ? sums[row][v] * scale : load(to) * factor + sums[row][v]);
     }
   }
 }
