@@ -30,17 +30,19 @@ TEST_P(AttentionExtremes, OnlyTheFirstBlockColumnCounts) {
   }
 }
 
-// The first columns make the score, and q and k share no other, so their gradients are not trivial.
+/// The first columns make the score, and q and k share no other, so their gradients are not trivial.
+auto huge_scores(double key) {
+  return [=](Input input, const Place& place, double drawn) {
+    if (input != Input::kQ && input != Input::kK) return drawn;
+    if (place.col == 0) return input == Input::kQ ? 512 : key;
+    return (place.col % 2 == 0) == (input == Input::kQ) ? drawn : 0;
+  };
+}
+
 TEST_P(AttentionExtremes, EveryScoreIsHuge) {
   for (const double key : {-512.0, 512.0}) {
-    for (const bool causal : {false, true}) {
-      const auto value = [=](Input input, const Place& place, double drawn) {
-        if (input != Input::kQ && input != Input::kK) return drawn;
-        if (place.col == 0) return input == Input::kQ ? 512 : key;
-        return (place.col % 2 == 0) == (input == Input::kQ) ? drawn : 0;
-      };
-      check_variants({.queries = 150, .dim = dim(), .causal = causal, .scale = 1, .value = value});
-    }
+    for (const bool causal : {false, true})
+      check_variants({.queries = 150, .dim = dim(), .causal = causal, .scale = 1, .value = huge_scores(key)});
   }
 }
 
@@ -139,11 +141,7 @@ TEST_P(AttentionExtremes, NaNAndHugeScoresInLongRowsOfLargeBlocks) {
     };
     check(test);
     test.scale = 1;
-    test.value = [](Input input, const Place& place, double drawn) {
-      if (input != Input::kQ && input != Input::kK) return drawn;
-      if (place.col == 0) return 512.0;
-      return (place.col % 2 == 0) == (input == Input::kQ) ? drawn : 0;
-    };
+    test.value = huge_scores(512);
     check(test);
   }
 }
