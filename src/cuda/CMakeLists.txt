@@ -46,9 +46,11 @@ if(BRICKWORK_WITH_SM90)
     endforeach()
     brickwork_instance(sm90_sources sm90_shallow_${dtype} cuda/sm90/shallow_kernel.cuh
       "void sm90::launch_shallow<DType::k${dtype}>(const Queue&, const sm90::ShallowParams&)")
-    foreach(dim 64 128)
+    foreach(dim 64 128 256)
       brickwork_instance(sm90_sources sm90_attention_${dtype}_${dim} cuda/sm90/attention_kernel.cuh
         "void sm90::launch_attention<DType::k${dtype}, ${dim}>(const Queue&, Pass, const sm90::AttentionParams&)")
+    endforeach()
+    foreach(dim 64 128)
       brickwork_instance(sm90_sources sm90_only_pass_${dtype}_${dim} cuda/sm90/attention_kernel.cuh
         "void sm90::launch_only_pass<DType::k${dtype}, ${dim}>(const Queue&, const sm90::AttentionParams&)")
     endforeach()

@@ -15,7 +15,7 @@ void product(const Queue& queue, [[maybe_unused]] CudaTier tier, const ProductPr
     return;
   }
   if constexpr (BRICKWORK_WITH_SM90 != 0) {
-    if (tier == CudaTier::kSm90) {
+    if (tier == CudaTier::kSm90 && !sm80::has_few_long_sums(problem)) {
       if (sm90::is_shallow(problem)) {
         sm90::shallow_product(queue, problem);
         return;

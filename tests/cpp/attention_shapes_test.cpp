@@ -141,7 +141,7 @@ TEST_P(AttentionShapes, DecodingInHalfTypes) {
 // Hopper has kernels of their own for each of these. The sizes are small enough for NVIDIA's sanitizers.
 TEST_P(AttentionShapes, EveryHalfKernel) {
   for (const DType dtype : sweep<DType>({kBFloat}, {kHalf})) {
-    for (const int64_t dim : sweep<int64_t>({24}, {72})) {
+    for (const int64_t dim : sweep<int64_t>({24}, {72, 200})) {
       check({.dtype = dtype, .block = 32, .heads = 1, .queries = 3, .keys = 300, .dim = dim});
       check({.dtype = dtype, .block = 32, .heads = 1, .queries = 200, .dim = dim, .causal = true});
       check({.dtype = dtype, .block = 32, .heads = 1, .queries = 100, .dim = dim, .dropout = 0.25});
@@ -201,6 +201,35 @@ TEST_P(AttentionShapes, OneBackwardPass) {
            .dim = dim,
            .value_dim = 8,
            .blocks = blocks});
+  }
+}
+
+// Over 128 columns, Hopper's two consumers sum half of them each.
+TEST_P(AttentionShapes, HalvedColumns) {
+  const std::vector<std::pair<int, int>> widths = {{256, 256}, {192, 128}, {129, 131}, {40, 250}, {200, 8}};
+  for (int i = 0; i < (on_gpu() ? 30 : 1); ++i) {
+    AttentionCase test{.dtype = i % 2 == 0 ? kHalf : kBFloat, .block = any_of(kBlocks, random), .batches = 2};
+    std::tie(test.dim, test.value_dim) = widths[i % widths.size()];
+    test.key_heads = 1;
+    test.heads = any_of(std::array{1, 2, 4}, random);
+    // Few tiles of many steps are cut.
+    test.queries = 1 + random.below(i % 3 == 0 ? 40 : 300);
+    test.keys = 1 + random.below(i % 3 == 0 ? 2500 : 300);
+    if (i % 6 == 0) std::swap(test.queries, *test.keys);
+    test.mask_batch = {2, any_of(std::array{int64_t{1}, test.heads}, random)};
+    test.causal = random.chance(0.4);
+    if (random.chance(0.3)) test.pairs = scattered_pairs(test.block);
+    if (random.chance(0.4)) test.lengths = {37, 201};
+    test.tokens_first = random.chance(0.3);
+    test.has_grad_lse = random.chance(0.5);
+    check(test);
+  }
+  // Many tiles for each thread block: empty ones, short ones and one that alone is cut.
+  for (const int block : sweep<int>({}, {32, 128})) {
+    const auto blocks = [](int64_t, int64_t row, int64_t col) {
+      return row != 3 && col != 3 && (row == col || row == 1 || col == 1);
+    };
+    check({.dtype = kBFloat, .block = block, .heads = 10, .queries = 2700, .dim = 136, .blocks = blocks});
   }
 }
 

@@ -122,6 +122,18 @@ TEST_P(Copy, BatchesBroadcastAndExpand) {
   }
 }
 
+// A GPU has a kernel of its own for these, if the matrices follow each other.
+TEST_P(Copy, WholeBlocksOfADenseBatch) {
+  for (const Dims& batch : {Dims{2, 3}, Dims{2, 1}, Dims{3}, Dims{}}) {
+    for (const DType dtype : kOneTypePerSize) {
+      const Storage out{.block = 16 << random.below(3)};
+      check({.shape = {2, 3, 128, 64}, .dtype = dtype, .out = out, .x_batch = batch});
+    }
+  }
+  for (const Memory memory : kIrregularMemories)
+    check({.shape = {2, 64, 96}, .dtype = DType::kFloat32, .x = {.memory = memory}, .out = {.block = 32}});
+}
+
 TEST_P(Copy, IrregularMemory) {
   for (const Memory memory : kIrregularMemories) {
     for (const DType dtype : kOneTypePerSize) {

@@ -199,6 +199,19 @@ TEST_P(Indexed, MatricesOfVeryDifferentSizes) {
          .index = {.block = 16, .blocks = one_full}});
 }
 
+// On a GPU, a warp or half of one looks up that many matrices at a time, up to a limit.
+TEST_P(Indexed, LongBatchAxes) {
+  for (const auto& [table, index] : {std::pair{16, 16}, {32, 16}, {16, 32}, {32, 64}, {64, 32}}) {
+    for (const int64_t matrices : {33, 129, 257}) {
+      check({.shape = {matrices, 35, 70},
+             .axis = 0,
+             .index_shape = Dims{3, 35, 70},
+             .table = {.block = table},
+             .index = {.block = index}});
+    }
+  }
+}
+
 // As relative positions are: neighbours mostly share their target.
 TEST_P(Indexed, ClampedDistances) {
   for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {

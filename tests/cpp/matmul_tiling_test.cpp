@@ -86,6 +86,17 @@ TEST_P(MatmulTiling, SmallBlocksInFloat32) {
   }
 }
 
+// Several thread blocks share each sum, by steps and by terms.
+TEST_P(MatmulTiling, FewLongSums) {
+  for (const int sparse : {0, kSparseA, kSparseOut}) {
+    for (const auto& [terms, inner] : {std::pair{1, 40001}, {300, 130}}) {
+      MatmulCase test = batch_of(terms, 40, inner, 35);
+      test.out_batch = {};
+      check(test.arrange(sparse, static_cast<int>(random.below(kArrangements)), 16 << random.below(2), 0.7));
+    }
+  }
+}
+
 TEST_P(MatmulTiling, DenseProductsOfEveryWidth) {
   for (const int cols : {16, 24, 64, 136}) {
     check(batch_of(40, 264, 24, cols).arrange(0, static_cast<int>(random.below(kArrangements)), 16, 1));

@@ -173,13 +173,27 @@ def test_half_types_err_at_most_twice_as_much_as_pytorch(tier_device, dtype, blo
         assert error.max() <= 2 * limit.max()
 
 
-def test_long_sums_of_equal_terms_keep_their_digits_on_the_cpu():
+def test_many_equal_queries_keep_their_digits(tier_device):
     """Each addition rounds the same way, so one chain over all queries would drift."""
-    case = Case("cpu", torch.float32, 64, 1, 4, 1, 4495, 1, 80)
-    case.pattern = bw.Layout.full((4495, 1), 64)
+    case = Case(tier_device, torch.float32, 64, 1, 4, 1, 4495, 1, 80)
+    case.pattern = bw.Layout.full((4495, 1), 64, device=tier_device)
     incoming = torch.randn(80).expand(case.q.shape)
-    (grad_v,) = torch.autograd.grad(case.run(), case.v, incoming)
+    (grad_v,) = torch.autograd.grad(case.run(), case.v, incoming.to(tier_device))
     assert_near(grad_v, incoming.double().sum((1, 2), keepdim=True), TOLERANCES[torch.float32])
+
+
+def test_many_equal_keys_keep_their_digits(tier_device):
+    """Some queries' scores rise halfway, so their sums up to there must fade."""
+    q, k, v, incoming = (torch.randn(1, 1, tokens, 80) for tokens in (17, 2, 2, 17))
+    k, v = k.repeat_interleave(9000, 2), v.repeat_interleave(9000, 2)
+    layout = bw.Layout.full((17, 18000), 64, device=tier_device)
+    ours, exact = q.to(tier_device).requires_grad_(), q.detach().double().requires_grad_()
+    out = bw.attention(ours, k.to(tier_device), v.to(tier_device), layout)
+    expected = torch.nn.functional.scaled_dot_product_attention(exact, k.double(), v.double())
+    out.backward(incoming.to(tier_device))
+    expected.backward(incoming.double())
+    assert_near(out, expected, TOLERANCES[torch.float32])
+    assert_near(ours.grad, exact.grad, TOLERANCES[torch.float32])
 
 
 @each_dtype(HALF_TYPES)

@@ -103,6 +103,19 @@ def test_long_sums_are_shared(gpu, block_size):
         check(gpu, (None, 0.4, None), (2504, 300, 264), block_size, batches=((count,), ()))
 
 
+@each_dtype([torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("block_size", BLOCK_SIZES)
+def test_a_few_long_sums_are_shared_by_all_multiprocessors(gpu, dtype, block_size):
+    for transposed in ORIENTATIONS:
+        check(gpu, (0.3, None, None), (150, 100_003, 70), block_size, dtype, transposed)
+        check(gpu, (None, None, 0.7), (140, 50_008, 150), block_size, dtype, transposed)
+        check(gpu, (0.5, 0.5, 0.7), (140, 100_008, 90), block_size, dtype, transposed)
+    # The gradient of the shared factor sums over fewer terms than it has warps, and over more.
+    for count, rows in ((7, 9001), (1501, 70)):
+        check(gpu, (None, None, 0.7), (rows, 64, 130), block_size, dtype, batches=((count,), ()))
+        check(gpu, (None, 0.7, None), (rows, 140, 130), block_size, dtype, batches=((count,), ()))
+
+
 @each_dtype(HALF_DTYPES)
 @pytest.mark.parametrize("block_size", [*BLOCK_SIZES, 256])
 def test_thin_factors_load_directly(gpu, dtype, block_size):
@@ -147,7 +160,9 @@ def test_sparse_results_of_a_short_inner_axis(gpu, dtype, block_size):
 def test_sparse_results_in_regions_or_whole_tiles(gpu, dtype, block_size, kind):
     for transposed in ORIENTATIONS:
         check(gpu, (None, None, kind), (8008, 2056, 7993), block_size, dtype, transposed)
-    check(gpu, (1.0, 1.0, kind), (8008, 4104, 7993), block_size, dtype)
+        check(gpu, (1.0, 1.0, kind), (8008, 2056, 7993), block_size, dtype, transposed)
+    for factors, inner in (((1.0, None), 2071), ((None, 1.0), 2080)):
+        check(gpu, (*factors, kind), (4008, inner, 3993), block_size, dtype, batches=((2, 2), (2,)))
     check(gpu, (None, None, kind), (2040, 2008, 2011), block_size, dtype, (True, False), ((4, 4), (4,)))
     # The gradient of a weight, summed over a batch; also for one that is stored transposed.
     for transposed in ORIENTATIONS[:2]:
@@ -183,7 +198,12 @@ def test_absent_blocks_spread_no_nan_in_a_dense_enough_product(gpu, block_size, 
 @pytest.mark.parametrize("block_size", BLOCK_SIZES)
 @pytest.mark.parametrize("density", [0.1, 0.5])
 def test_a_layer_adds_its_bias_on_every_schedule(gpu, dtype, block_size, density):
-    for tokens, width, out_width in ((4200, 6008, 4104), (9, 8200, 1000), (200, 30000, 264)):
+    for tokens, width, out_width in (
+        (4200, 6008, 4104),
+        (9, 8200, 1000),
+        (200, 30000, 264),
+        (70, 90000, 264),
+    ):
         weight = Factor(density, (out_width, width), block_size, dtype, gpu, False)
         layer = bw.nn.SparseLinear(weight.operand.layout, dtype=dtype)
         x, bias = whole_numbers(tokens, width, device=gpu), whole_numbers(out_width, device=gpu)

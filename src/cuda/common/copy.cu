@@ -1,6 +1,7 @@
 // Copies between block views, a patch per thread.
 #include "cuda/backend.h"
 #include "cuda/common/patches.cuh"
+#include "cuda/common/pick_blocks.h"
 
 namespace brickwork::cuda {
 namespace {
@@ -23,7 +24,7 @@ __device__ void copy_edge_patch(const CopyProblem& p, const Patch& patch, const 
   }
 }
 
-template <class E, class Shape>
+template <class E, class Shape, bool kReadsVectors>
 __global__ void __launch_bounds__(2 * kPatchThreads)
     copy_kernel(const __grid_constant__ CopyProblem p, const Tiling tiling) {
   using Row = Vector<E, Shape::kWidth>;
@@ -54,7 +55,14 @@ __global__ void __launch_bounds__(2 * kPatchThreads)
   }
   Row loaded[Shape::kHeight];
 #pragma unroll
-  for (int i = 0; i < Shape::kHeight; ++i) loaded[i] = *reinterpret_cast<const Row*>(from + i * from_step);
+  for (int i = 0; i < Shape::kHeight; ++i) {
+    if constexpr (kReadsVectors) {
+      loaded[i] = *reinterpret_cast<const Row*>(from + i * from_step);
+    } else {
+#pragma unroll
+      for (int j = 0; j < Shape::kWidth; ++j) loaded[i].at[j] = from[i * from_step + j];
+    }
+  }
 #pragma unroll
   for (int i = 0; i < Shape::kHeight; ++i) {
     Row row = loaded[i];
@@ -66,19 +74,21 @@ __global__ void __launch_bounds__(2 * kPatchThreads)
   }
 }
 
-template <class E, class Shape>
+template <class E, class Shape, bool kReadsVectors = true>
 void launch_copy(const Queue& queue, const CopyProblem& p) {
   const Tiling tiling = tile_output<Shape>(p.out, p.batches);
   // Narrow blocks read fragments of each row, and DRAM does better if it is asked for more of them at once.
   const bool reads_fragments = !p.x.sparse && p.out.sparse && p.out.block_size() * sizeof(E) <= 64;
   const bool prefers_few = !p.out.sparse || (Shape::kTransposing && p.out.block_size() <= 2 * kCell);
   const int threads = reads_fragments ? 2 * kPatchThreads : prefers_few ? kPatchThreads / 2 : kPatchThreads;
-  launch<copy_kernel<E, Shape>>(queue, ceil_div(tiling.patches, threads), threads, 0, p, tiling);
+  launch<copy_kernel<E, Shape, kReadsVectors>>(queue, ceil_div(tiling.patches, threads), threads, 0, p,
+                                               tiling);
 }
 
 }  // namespace
 
 void copy(const Queue& queue, const CopyProblem& p) {
+  if (pick_whole_blocks(queue, p)) return;
   with_word_type(p.element_bytes, [&]<class E>() {
     constexpr int kWidth = Vector<E>::kSize;
     if constexpr (kWidth > 1) {
@@ -89,6 +99,7 @@ void copy(const Queue& queue, const CopyProblem& p) {
             return launch_copy<E, PatchShape<kWidth, false, 8>>(queue, p);
           return launch_copy<E, PatchShape<kWidth>>(queue, p);
         }
+        if (p.x.col_stride == 1) return launch_copy<E, PatchShape<kWidth>, false>(queue, p);
         // A square of bytes would not fit the registers.
         constexpr int kSide = lesser(kWidth, 8);
         if (has_vector_rows(p.x.transposed(), kSide))

@@ -27,11 +27,7 @@ struct IndexedPatch {
     drop_invalid(p, patch);
     const int64_t batch = p.table_batch(patch.batch);
     if constexpr (kAlongBatch) {
-      for_each_target([&](int down, int across, int64_t& target) {
-        if (target < 0) return;
-        const Coordinates at = p.target({batch, patch.row + down, patch.col + across}, target);
-        target = p.table_offset(p.table.matrix(at.batch), at);
-      });
+      find_in_batch(p, batch, patch);
     } else if (p.axis == IndexedAxis::kRows) {
       find_in_matrix<true>(p.table, p.table.matrix(batch), patch);
     } else {
@@ -63,6 +59,51 @@ struct IndexedPatch {
     for_each_target([&](int down, int across, int64_t& index) {
       if (!patch.has_inside(p.index, down, across) || !p.accept(index)) index = kAbsent;
     });
+  }
+
+  /// A warp, or half of one, lies in one block of the table. Along a short axis its lanes look that up in one
+  /// matrix each, and trade what they find.
+  __device__ __forceinline__ void find_in_batch(const IndexedProblem& p, int64_t batch, const Patch& patch) {
+    constexpr int kMostRounds = 8;
+    const Operand& table = p.table;
+    const int lanes = min(p.index.block_size(), kWarpSize);
+    if (p.extent > kMostRounds * lanes || table.block_size() < lanes) {
+      for_each_target([&](int down, int across, int64_t& target) {
+        if (target < 0) return;
+        const Coordinates at = p.target({batch, patch.row + down, patch.col + across}, target);
+        target = p.table_offset(table.matrix(at.batch), at);
+      });
+      return;
+    }
+    const uint32_t team = low_bits(lanes) << (lane_id() & -lanes);
+    const int64_t corner = -int64_t{table.block_size()};
+    const bool is_in_grid = (patch.row & corner) < table.rows && (patch.col & corner) < table.cols;
+    int32_t positions[kHeight * kWidth];
+#pragma unroll
+    for (int32_t& position : positions) position = kAbsent;
+#pragma unroll 1
+    for (int first = 0; first < p.extent; first += lanes) {
+      const int own = first + (lane_id() & (lanes - 1));
+      int32_t found = kAbsent;
+      if (is_in_grid && own < p.extent) {
+        found = static_cast<int32_t>(table.find(table.matrix(batch + own * p.batch_step),
+                                                static_cast<int32_t>(patch.row >> table.block_shift),
+                                                static_cast<int32_t>(patch.col >> table.block_shift)));
+      }
+#pragma unroll
+      for (int i = 0; i < kHeight * kWidth; ++i) {
+        const auto index = static_cast<int32_t>(targets[i / kWidth][i % kWidth]);
+        const int32_t traded = __shfl_sync(team, found, index, lanes);
+        if ((index & -lanes) == first) positions[i] = traded;
+      }
+    }
+    const int64_t start = table.offset_in_block(0, patch.row, patch.col);
+#pragma unroll
+    for (int i = 0; i < kHeight * kWidth; ++i) {
+      const int inside = (i / kWidth * IndexedShape::kRowStep << table.block_shift) + i % kWidth;
+      targets[i / kWidth][i % kWidth] =
+          positions[i] == kAbsent ? kAbsent : start + inside + positions[i] * table.block_stride;
+    }
   }
 
   /// IndexedProblem::table_offset without branches, so that the look-ups overlap, and with what the patch

@@ -9,57 +9,72 @@ namespace brickwork::cuda::sm80 {
 __device__ __forceinline__ float exponential(float x) { return power_of_two(x * kLog2E); }
 __device__ __forceinline__ double exponential(double x) { return exp(x); }
 
+/// Adds a step to the `sums` of its rows' weights and to `out`, and raises their `shifts` if need be.
+template <class Stream, class A = typename Stream::A>
+__device__ __forceinline__ void attend_step(const AttentionProblem& p, const Stream& stream,
+                                            A (&scores)[Stream::kCells][kSquareSums], A (&shifts)[2],
+                                            A (&sums)[2], typename Stream::Sums& out) {
+  A highest[2] = {shifts[0], shifts[1]};
+#pragma unroll
+  for (int i = 0; i < Stream::kCells * kSquareSums; ++i) {
+    highest[row_slot(i)] = fmax(highest[row_slot(i)], scores[i / kSquareSums][i % kSquareSums]);
+  }
+  if (__any_sync(kAllLanes, highest[0] > shifts[0] || highest[1] > shifts[1])) {
+    A factors[2];
+#pragma unroll
+    for (int slot = 0; slot < 2; ++slot) {
+      highest[slot] = row_max(highest[slot]);
+      factors[slot] = exponential(shifts[slot] - highest[slot]);
+      shifts[slot] = highest[slot];
+      sums[slot] *= factors[slot];
+    }
+#pragma unroll
+    for (int i = 0; i < Stream::kSquares * kSquareSums; ++i)
+      out[i / kSquareSums][i % kSquareSums] *= factors[row_slot(i)];
+  }
+#pragma unroll
+  for (int cell = 0; cell < Stream::kCells; ++cell) {
+    if (!stream.has(cell)) continue;
+    A* weights = scores[cell];
+#pragma unroll
+    for (int i = 0; i < kSquareSums; ++i)
+      sums[row_slot(i)] += weights[i] = exponential(weights[i] - shifts[row_slot(i)]);
+    if (p.dropout.active)
+      drop_out(weights, stream.extras(cell).survivors(p.dropout.matrix_key(stream.matrix())));
+    stream.accumulate(out, weights, 1, cell);
+  }
+}
+
 template <class Stream>
 __device__ __forceinline__ void attend(const AttentionProblem& p, Stream& stream, const Tile& tile,
                                        bool is_first_run) {
   using A = typename Stream::A;
   constexpr A kLowest = std::numeric_limits<A>::lowest();
-  typename Stream::Sums out = {};
   A shifts[2] = {kLowest, kLowest};
-  A sums[2] = {};
-  stream.run([&](typename Stream::Products& products) {
-    auto& scores = products[0];
-    A highest[2] = {shifts[0], shifts[1]};
+  A totals[2] = {};
+  do {
+    const A earlier_shifts[2] = {shifts[0], shifts[1]};
+    typename Stream::Sums out = {};
+    A sums[2] = {};
+    stream.run_leg(
+        [&](typename Stream::Products& products) { attend_step(p, stream, products[0], shifts, sums, out); });
+    A fading[2];
+    A factors[2];
 #pragma unroll
-    for (int i = 0; i < Stream::kCells * kSquareSums; ++i) {
-      highest[row_slot(i)] = fmax(highest[row_slot(i)], scores[i / kSquareSums][i % kSquareSums]);
+    for (int slot = 0; slot < 2; ++slot) {
+      fading[slot] = stream.is_first_leg() ? 0 : exponential(earlier_shifts[slot] - shifts[slot]);
+      totals[slot] = totals[slot] * fading[slot] + row_sum(sums[slot]);
+      factors[slot] = totals[slot] == 0 ? 0 : static_cast<A>(p.dropout.factor) / totals[slot];
     }
-    if (__any_sync(kAllLanes, highest[0] > shifts[0] || highest[1] > shifts[1])) {
-      A factors[2];
-#pragma unroll
-      for (int slot = 0; slot < 2; ++slot) {
-        highest[slot] = row_max(highest[slot]);
-        factors[slot] = exponential(shifts[slot] - highest[slot]);
-        shifts[slot] = highest[slot];
-        sums[slot] *= factors[slot];
-      }
-#pragma unroll
-      for (int i = 0; i < Stream::kSquares * kSquareSums; ++i)
-        out[i / kSquareSums][i % kSquareSums] *= factors[row_slot(i)];
-    }
-#pragma unroll
-    for (int cell = 0; cell < Stream::kCells; ++cell) {
-      if (!stream.has(cell)) continue;
-      A* weights = scores[cell];
-#pragma unroll
-      for (int i = 0; i < kSquareSums; ++i)
-        sums[row_slot(i)] += weights[i] = exponential(weights[i] - shifts[row_slot(i)]);
-      if (p.dropout.active)
-        drop_out(weights, stream.extras(cell).survivors(p.dropout.matrix_key(stream.matrix())));
-      stream.accumulate(out, weights, 1, cell);
-    }
-  });
-
-  A factors[2];
+    stream.store(p.out, 1, out, factors, fading);
+  } while (!stream.has_ended());
 #pragma unroll
   for (int slot = 0; slot < 2; ++slot) {
-    const A sum = row_sum(sums[slot]);
-    factors[slot] = sum == 0 ? 0 : static_cast<A>(p.dropout.factor) / sum;
     const int32_t query = stream.own_token() + row_at(slot);
+    const RowStatistics<A> statistics{totals[slot] == 0 ? 0 : shifts[slot], log(totals[slot])};
     if (is_first_run && lane_member() == 0 && query < p.queries)
-      write_statistics<A>(p, tile.batch, tile.head, query, {sum == 0 ? 0 : shifts[slot], log(sum)});
+      write_statistics(p, tile.batch, tile.head, query, statistics);
   }
-  stream.store(p.out, 1, out, factors[0], factors[1]);
 }
 
 /// Turns the scores of a cell into its weights after dropout, without that one's factor, and the gradients of
@@ -132,41 +147,45 @@ __device__ __forceinline__ void differentiate_queries(const AttentionParams& par
           terms[slot];
     }
   }
-  typename Stream::Sums grad_q = {};
-  stream.run([&](typename Stream::Products& products) {
-#pragma unroll
-    for (int cell = 0; cell < Stream::kCells; ++cell) {
-      if (!stream.has(cell)) continue;
-      differentiate(p, stream, products, cell, is_first_run, [&](int sum) { return terms[row_slot(sum)]; });
-      stream.accumulate(grad_q, products[1][cell], 0, cell);
-    }
-  });
   // An empty row stays 0 under any scale.
   const auto factor = [&](int slot) { return terms[slot].log_sum == INFINITY ? 0 : static_cast<A>(p.scale); };
-  stream.store(p.grad_q, 0, grad_q, factor(0), factor(1));
+  do {
+    typename Stream::Sums grad_q = {};
+    stream.run_leg([&](typename Stream::Products& products) {
+#pragma unroll
+      for (int cell = 0; cell < Stream::kCells; ++cell) {
+        if (!stream.has(cell)) continue;
+        differentiate(p, stream, products, cell, is_first_run, [&](int sum) { return terms[row_slot(sum)]; });
+        stream.accumulate(grad_q, products[1][cell], 0, cell);
+      }
+    });
+    stream.store(p.grad_q, 0, grad_q, {factor(0), factor(1)});
+  } while (!stream.has_ended());
 }
 
 template <class Stream>
 __device__ __forceinline__ void differentiate_keys(const AttentionProblem& p, Stream& stream,
                                                    bool is_first_run) {
   using A = typename Stream::A;
-  typename Stream::Sums grad_k = {};
-  typename Stream::Sums grad_v = {};
-  A scale = 0;
-  stream.run([&](typename Stream::Products& products) {
-    scale = static_cast<A>(p.scale);
-#pragma unroll
-    for (int cell = 0; cell < Stream::kCells; ++cell) {
-      if (!stream.has(cell)) continue;
-      differentiate(p, stream, products, cell, is_first_run,
-                    [&](int sum) { return stream.row_terms(cell, col_of_sum(sum)); });
-      stream.accumulate(grad_v, products[0][cell], 1, cell);
-      stream.accumulate(grad_k, products[1][cell], 0, cell);
-    }
-  });
   const auto dropout_factor = static_cast<A>(p.dropout.factor);
-  stream.store(p.grad_k, 0, grad_k, scale, scale);
-  stream.store(p.grad_v, 1, grad_v, dropout_factor, dropout_factor);
+  A scale = 0;
+  do {
+    typename Stream::Sums grad_k = {};
+    typename Stream::Sums grad_v = {};
+    stream.run_leg([&](typename Stream::Products& products) {
+      scale = static_cast<A>(p.scale);
+#pragma unroll
+      for (int cell = 0; cell < Stream::kCells; ++cell) {
+        if (!stream.has(cell)) continue;
+        differentiate(p, stream, products, cell, is_first_run,
+                      [&](int sum) { return stream.row_terms(cell, col_of_sum(sum)); });
+        stream.accumulate(grad_v, products[0][cell], 1, cell);
+        stream.accumulate(grad_k, products[1][cell], 0, cell);
+      }
+    });
+    stream.store(p.grad_k, 0, grad_k, {scale, scale});
+    stream.store(p.grad_v, 1, grad_v, {dropout_factor, dropout_factor});
+  } while (!stream.has_ended());
 }
 
 template <Precision kPrecision, Pass kPass>

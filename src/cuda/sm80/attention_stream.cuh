@@ -38,6 +38,9 @@ class AttentionStream {
   using Products = A[kProducts][kCells][kSquareSums];
   using Sums = A[kSquares][kSquareSums];
   using Extras = CellExtras<T, kByKeys>;
+  /// In exact float32 one chain of thousands of like terms would drift. So a tile runs in legs, whose sums
+  /// meet in the result's memory.
+  static constexpr bool kHasLegs = kPrecision == Precision::kFloat32;
 
   __device__ AttentionStream(const AttentionParams& params, char* shared, const Tile& tile, int first_column)
       : p_(params.problem),
@@ -52,22 +55,27 @@ class AttentionStream {
   __device__ int32_t own_token() const { return tile_.first_token + warp() * kCellTokens; }
   __device__ const TileRange<kByKeys>& range() const { return walker_.range(); }
 
-  /// Calls `finish(products)` for each step in which this warp keeps a pair. The scores come complete, with
-  /// -inf for dropped pairs.
+  __device__ bool has_ended() const { return !kHasLegs || !more_; }
+  __device__ bool is_first_leg() const { return !kHasLegs || legs_ == 1; }
+
+  /// Calls `finish(products)` for each step of the next leg in which this warp keeps a pair. The scores come
+  /// complete, with -inf for dropped pairs.
   template <class Finish>
-  __device__ __forceinline__ void run(const Finish& finish) {
-    // The first round only loads.
-    for (bool started = false, more = true; more; started = true) {
-      more = walker_.next([] {});
+  __device__ __forceinline__ void run_leg(const Finish& finish) {
+    ++legs_;
+    // The tile's first round only loads. Each warp ends its legs by itself, between two barriers.
+    for (int cells = 0; more_ && (!kHasLegs || cells < kLegCells); started_ = true) {
+      cells += count_bits(step_.present);
+      more_ = walker_.next([] {});
       const Step next = latest_step();
       Products products = {};
       const bool multiplies = step_.present != 0;
       for (int32_t column = 0;; column += memory_.depth) {
         const bool is_last = column >= max(p_.dim, kProducts == 1 ? 0 : p_.value_dim);
-        if (memory_.resident ? column > 0 : !started) break;
+        if (memory_.resident ? column > 0 : !started_) break;
         wait();
-        if (memory_.resident ? !started : !is_last) load_own(column);
-        if (!memory_.resident || more) {
+        if (memory_.resident ? !started_ : !is_last) load_own(column);
+        if (!memory_.resident || more_) {
           load_other(memory_.resident ? Step{next} : Step{step_}, memory_.resident ? stage_ ^ 1 : 0,
                      is_last && !memory_.resident ? first_column_ : column);
         }
@@ -82,7 +90,7 @@ class AttentionStream {
       step_ = next;
       stage_ ^= int{memory_.resident};
     }
-    wait();
+    if (has_ended()) wait();
   }
 
   /// The following serve `finish`.
@@ -138,30 +146,43 @@ class AttentionStream {
     }
   }
 
-  /// Writes this warp's rows, each times its factor.
-  __device__ __forceinline__ void store(const HeadTensor& to, int side, const Sums& sums, A first_factor,
-                                        A second_factor) const {
+  /// Adds a leg's sums to what earlier legs have left of this warp's rows, which counts `fading` times. The
+  /// last leg multiplies each row by its factor.
+  __device__ __forceinline__ void store(const HeadTensor& to, int side, Sums& sums, const A (&factors)[2],
+                                        const A (&fading)[2] = {1, 1}) const {
 #pragma unroll
     for (int slot = 0; slot < 2; ++slot) {
       const int32_t token = own_token() + row_at(slot);
       if (token >= (kByKeys ? p_.keys : p_.queries)) continue;
       T* row = to.at<T>(tile_.batch, tile_.head, token, first_column_ + col_at(0));
-      const A factor = slot == 0 ? first_factor : second_factor;
+      const A factor = has_ended() ? factors[slot] : 1;
       // Padding may have met NaN in the cell that it shares with live tokens.
       const bool is_zero = token >= range().own_end || (kPass == Pass::kForward && factor == 0);
+      const auto for_each_pair = [&](const auto& visit) {
 #pragma unroll
-      for (int half = 0; half < 2 * kSquares; ++half) {
-        const A* pair = sums[half / 2] + half % 2 * 4 + slot * 2;
-        if (first_column_ + col_at(0) + half * 8 >= width(side)) break;
-        reinterpret_cast<Vector<T, 2>&>(row[to.column_offset(half * 8)]) =
-            round_pair<T>(is_zero ? 0 : pair[0] * factor, is_zero ? 0 : pair[1] * factor);
+        for (int half = 0; half < 2 * kSquares; ++half) {
+          if (first_column_ + col_at(0) + half * 8 < width(side)) {
+            visit(sums[half / 2] + half % 2 * 4 + slot * 2,
+                  reinterpret_cast<Vector<T, 2>&>(row[to.column_offset(half * 8)]));
+          }
+        }
+      };
+      // With no store between them, the loads overlap.
+      if (!is_first_leg()) {
+        for_each_pair([&](A* pair, Vector<T, 2> earlier) {
+          for (int i = 0; i < 2; ++i) pair[i] += fading[slot] * static_cast<A>(earlier.at[i]);
+        });
       }
+      for_each_pair([&](const A* pair, Vector<T, 2>& target) {
+        target = round_pair<T>(is_zero ? 0 : pair[0] * factor, is_zero ? 0 : pair[1] * factor);
+      });
     }
   }
 
  private:
   static constexpr int kWidth = Vector<T>::kSize;
   static constexpr int kFactorPitch = kCellTokens + kWidth;
+  static constexpr int kLegCells = 24;
 
   struct Step {
     /// Of cell `lane % kCells`.
@@ -318,6 +339,9 @@ class AttentionStream {
   Step step_{};
   uint32_t kept_ = 0;
   int stage_ = 0;
+  int legs_ = 0;
+  bool started_ = false;
+  bool more_ = true;
 };
 
 }  // namespace brickwork::cuda::sm80

@@ -19,6 +19,15 @@ struct Quarters {
   __device__ static int depth_half(int quarter) { return kIsLeft ? quarter >> 1 : quarter & 1; }
 };
 
+/// The tensor cores would truncate, which biases sums. Hopper has a single instruction for it.
+__device__ __forceinline__ void round_to_tf32(uint32_t& bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
+}
+
 template <class T, class Instruction>
 struct TensorCoreMath {
   using Element = T;
@@ -46,10 +55,8 @@ struct TensorCoreMath {
       }
     }
     if constexpr (sizeof(T) == 4) {
-      // The tensor cores would truncate, which biases sums.
 #pragma unroll
-      for (uint32_t& bits : fragment.at)
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+      for (uint32_t& bits : fragment.at) round_to_tf32(bits);
     }
   }
 

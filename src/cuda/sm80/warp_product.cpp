@@ -1,5 +1,7 @@
 #include "cuda/sm80/warp_product.h"
 
+#include <cmath>
+
 #include "cuda/common/density.h"
 #include "cuda/sm80/product.h"
 
@@ -10,6 +12,9 @@ constexpr int kSmallestBlock = 16;
 constexpr int kSwizzleBytes = 128;
 /// In a thread block, if each has a tile of its own.
 constexpr int kLoneWarps = 4;
+constexpr int kResidentWarps = 16;
+/// For a warp to pay for finding its tile.
+constexpr double kFewestSteps = 4;
 
 bool wide_side_is_b(const ProductProblem& p) {
   if (p.a.sparse != p.b.sparse) return p.a.sparse;
@@ -22,13 +27,14 @@ int64_t count_tiles(const WarpProductParams& params, int64_t batches) {
       .product();
 }
 
-/// A second round of warps costs less than waiting for the longest line, but a warp needs a few steps to pay
-/// for finding its tile.
+double mean_steps(const ProductProblem& p, int piece) {
+  return density(p.b) * static_cast<double>(p.a.cols * p.terms) / piece;
+}
+
+/// A second round of warps costs less than waiting for the longest line.
 int count_parts(const ProductProblem& p, const WarpProductParams& params, int piece,
                 const DeviceFacts& device) {
-  constexpr int kResidentWarps = 16;
-  constexpr double kFewestSteps = 4;
-  const double steps = density(p.b) * static_cast<double>(p.a.cols) / piece;
+  const double steps = mean_steps(p, piece);
   const int64_t resident = int64_t{kResidentWarps} * device.multiprocessors;
   int parts = 1;
   while (parts < kMaxWarpParts && steps >= 2 * parts * kFewestSteps &&
@@ -37,6 +43,18 @@ int count_parts(const ProductProblem& p, const WarpProductParams& params, int pi
     parts *= 2;
   }
   return parts;
+}
+
+/// As many as are resident in one round, if they save more than the second launch costs.
+int count_slices(const WarpProductParams& params, double steps, const DeviceFacts& device) {
+  constexpr double kJoiningSteps = 16;
+  if (params.parts == 1) return 1;
+  const int64_t blocks_each = lesser(kResidentWarps / params.parts,
+                                     device.shared_bytes_per_block / (params.parts * params.warp_bytes));
+  const double own_steps = steps / params.parts;
+  const double slices = std::floor(lesser(
+      static_cast<double>(blocks_each * device.multiprocessors / params.tiles), own_steps / kFewestSteps));
+  return slices > 1 && own_steps - own_steps / slices > kJoiningSteps ? static_cast<int>(slices) : 1;
 }
 
 WarpProductParams make_params(const ProductProblem& p, const DeviceFacts& device) {
@@ -65,6 +83,10 @@ WarpProductParams make_params(const ProductProblem& p, const DeviceFacts& device
   params.tiles = count_tiles(params, p.batches);
   params.parts = count_parts(p, params, piece, device);
   params.warps = params.parts > 1 ? params.parts : kLoneWarps;
+  params.slices = count_slices(params, mean_steps(p, piece), device);
+  const int workers = params.slices * params.parts;
+  params.cuts = static_cast<int>(greater<int64_t>(workers / p.terms, 1));
+  params.term_groups = workers / params.cuts;
   return params;
 }
 
@@ -112,12 +134,31 @@ bool suits_warps(const ProductProblem& p, const DeviceFacts& device) {
          density(p.a) * density(p.b) * density(p.out) < crossing_density(p);
 }
 
+bool has_few_long_sums(const ProductProblem& p) {
+  // Fitted to an H200. Warps start sooner than a cluster, but load more for each sum.
+  constexpr double kFewSums = 48e3;
+  constexpr double kFewProducts = 1e8;
+  const double depth = lesser(density(p.a), density(p.b)) * static_cast<double>(p.a.cols * p.terms);
+  const auto sums = static_cast<double>(p.batches * p.out.rows * p.out.cols);
+  if (p.out.sparse) return depth >= 32768 && sums <= kFewSums / 2;
+  return depth >= 2048 && sums <= kFewSums + kFewProducts / depth;
+}
+
 void warp_product(const Queue& queue, const ProductProblem& problem) {
-  const WarpProductParams params =
+  WarpProductParams params =
       make_params(wide_side_is_b(problem) ? problem.transposed() : problem, device_facts(queue.device.index));
-  with_precision(problem.dtype, problem.allow_tf32, [&]<Precision kPrecision>() {
-    if constexpr (kPrecision != Precision::kFloat64) launch_warp_product<kPrecision>(queue, params);
-  });
+  const auto run = [&] {
+    with_precision(problem.dtype, problem.allow_tf32, [&]<Precision kPrecision>() {
+      if constexpr (kPrecision != Precision::kFloat64) launch_warp_product<kPrecision>(queue, params);
+    });
+  };
+  if (params.slices == 1) return run();
+  const Buffer sums =
+      queue.allocate(params.tiles * params.slices * kWarpWide * params.tile_narrow * sizeof(float));
+  params.slice_sums = sums.get();
+  run();
+  params.terms = 0;
+  run();
 }
 
 }  // namespace brickwork::cuda::sm80

@@ -40,8 +40,17 @@ struct WarpProductParams {
   int64_t tiles;
   /// The warps that share the sums of a tile. If there are several, they make a thread block.
   int parts;
+  /// The thread blocks that share a tile. If there are several they leave `slice_sums`, in float32, and a
+  /// second launch, without any terms, joins those.
+  int slices = 1;
+  void* slice_sums = nullptr;
+  /// A tile's warps take the terms in groups of so many, which cut each one's steps among themselves.
+  int cuts;
+  int term_groups;
   int warps;
   int warp_bytes;
+
+  BW_HOST_DEVICE bool joins() const { return terms == 0; }
 };
 
 template <Precision kPrecision>
@@ -49,6 +58,8 @@ void launch_warp_product(const Queue& queue, const WarpProductParams& params);
 
 /// Whether this kernel can compute the problem, and is faster at it than the other of the tier.
 bool suits_warps(const ProductProblem& problem, const DeviceFacts& device);
+/// Whether it also beats the Hopper kernels, which share a sum among no more than a cluster.
+bool has_few_long_sums(const ProductProblem& problem);
 void warp_product(const Queue& queue, const ProductProblem& problem);
 
 }  // namespace brickwork::cuda::sm80

@@ -1,5 +1,5 @@
 // A warp lists the steps of its tile, 32 at a time, and runs them through a cp.async pipeline of its own. A
-// step is one piece deep. Only the parts of one tile ever meet, to add up their sums.
+// step is one piece deep. Only the parts and slices of one tile ever meet, to add up their sums.
 #pragma once
 
 #include "cuda/common/async_copy.cuh"
@@ -9,11 +9,13 @@
 
 namespace brickwork::cuda::sm80 {
 
-template <Precision kPrecision, int kNarrowValue>
+template <Precision kPrecision, int kNarrowValue, bool kSharesWidelyValue>
 struct WarpProductConfig {
   using Math = WarpMath<kPrecision>;
   using T = typename Math::Element;
   static constexpr int kNarrow = kNarrowValue;
+  /// Whether there may be several slices or groups of terms. Short tiles would pay 5% for that.
+  static constexpr bool kSharesWidely = kSharesWidelyValue;
   static constexpr int kPiece = piece_size(kNarrow, sizeof(T));
   static constexpr int kPieceBytes = kPiece * kPiece * sizeof(T);
   static constexpr int kWidePieces = kWarpWide / kPiece;
@@ -58,7 +60,7 @@ __device__ __forceinline__ void multiply_pieces(typename Config::Sums& sums, cha
 
 template <class Config>
 __device__ __forceinline__ void add_term(typename Config::Sums& sums, const WarpProductParams& p,
-                                         const WarpTile& tile, int64_t term, int part, char* stages) {
+                                         const WarpTile& tile, int64_t term, int own_cut, char* stages) {
   constexpr int kPiece = Config::kPiece;
   constexpr int kAhead = Config::kStages - 1;
   PieceLoader<typename Config::T, kPiece, Config::kWidePieces> wide(p.wide, term, tile.row);
@@ -77,7 +79,7 @@ __device__ __forceinline__ void add_term(typename Config::Sums& sums, const Warp
     first_entry = offsets[0];
     all_steps = uniform(offsets[1] - first_entry) << step_shift;
   }
-  const Share share(all_steps, part, p.parts);
+  const Share share(all_steps, own_cut, Config::kSharesWidely ? p.cuts : p.parts);
 
   const bool has_cut_piece = wide.has_cut_piece() || narrow.has_cut_piece();
 
@@ -173,6 +175,7 @@ __device__ __forceinline__ void store_tile(const typename Config::Sums& sums, co
   using T = typename Config::T;
   constexpr int kPiece = Config::kPiece;
   constexpr int kWidth = Vector<T>::kSize;
+  using Totals = Vector<float, kWidth>;
   constexpr int kRun = kByRows ? Config::kNarrow : kPiece;
   constexpr int kPitch = kRun + kSumsPadding;
   constexpr int kPieceFloats = kPiece * Config::kNarrow / kRun * kPitch;
@@ -202,12 +205,23 @@ __device__ __forceinline__ void store_tile(const typename Config::Sums& sums, co
     auto* to = reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(corner), piece));
     if (first_row == kNoRow) continue;
     const float* from = own - part * warp_floats + piece * kPieceFloats + outer * kPitch + inner;
-    auto totals = *reinterpret_cast<const Vector<float, kWidth>*>(from);
-#pragma unroll 1
-    for (int other = 1; other < p.parts; ++other) {
-      const auto added = *reinterpret_cast<const Vector<float, kWidth>*>(from + other * warp_floats);
+    auto totals = *reinterpret_cast<const Totals*>(from);
+    const auto add = [&](const Totals& added) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) totals.at[i] += added.at[i];
+    };
+#pragma unroll 1
+    for (int other = 1; other < p.parts; ++other)
+      add(*reinterpret_cast<const Totals*>(from + other * warp_floats));
+    if (Config::kSharesWidely && p.slices > 1) {
+      constexpr uint32_t kTileVectors = Config::kWidePieces * kPieceVectors;
+      Totals* slots = static_cast<Totals*>(p.slice_sums) + blockIdx.x * p.slices * kTileVectors + vector;
+      if (!p.joins()) {
+        slots[blockIdx.y * kTileVectors] = totals;
+        continue;
+      }
+#pragma unroll 8
+      for (int slice = 0; slice < p.slices; ++slice) add(Totals{slots[slice * kTileVectors]});
     }
     if (finish_vector<T, kByRows>(totals.at, p, first_row + (kByRows ? outer : inner),
                                   tile.col + (kByRows ? inner : outer))) {
@@ -269,8 +283,12 @@ __global__ void __launch_bounds__(kMaxWarpParts* kWarpSize,
                        ? nullptr
                        : p.out.locate<typename Config::T>(p.out.matrix(tile.batch), tile.row, tile.col);
     typename Config::Sums sums = {};
-    for (int64_t term = 0; term < p.terms; ++term)
-      add_term<Config>(sums, p, tile, tile.batch * p.terms + term, part, own_memory);
+    // The slices of a tile lie along the grid's second axis.
+    const int worker = Config::kSharesWidely ? blockIdx.y * p.parts + part : part;
+    const int groups = Config::kSharesWidely ? p.term_groups : 1;
+    const int group = Config::kSharesWidely ? worker / p.cuts : 0;
+    for (int64_t term = group; term < p.terms && group < groups; term += groups)
+      add_term<Config>(sums, p, tile, tile.batch * p.terms + term, worker - group * p.cuts, own_memory);
     p.out.col_stride == 1 ? store_tile<Config, true>(sums, p, tile, corner, part, own_memory)
                           : store_tile<Config, false>(sums, p, tile, corner, part, own_memory);
   }
@@ -278,12 +296,17 @@ __global__ void __launch_bounds__(kMaxWarpParts* kWarpSize,
 
 template <Precision kPrecision>
 void launch_warp_product(const Queue& queue, const WarpProductParams& params) {
-  const auto run = [&]<int kNarrow>() {
-    using Config = WarpProductConfig<kPrecision, kNarrow>;
+  const auto launch_for = [&]<class Config>() {
     allow_shared_memory<warp_product_kernel<Config>>(queue,
                                                      device_facts(queue.device.index).shared_bytes_per_block);
-    launch<warp_product_kernel<Config>>(queue, ceil_div(params.tiles * params.parts, params.warps),
-                                        params.warps * kWarpSize, params.warps * params.warp_bytes, params);
+    launch_rows<warp_product_kernel<Config>>(
+        queue, params.joins() ? 1 : params.slices, ceil_div(params.tiles * params.parts, params.warps),
+        params.warps * kWarpSize, params.warps * params.warp_bytes, params);
+  };
+  const auto run = [&]<int kNarrow>() {
+    params.slices > 1 || params.term_groups > 1
+        ? launch_for.template operator()<WarpProductConfig<kPrecision, kNarrow, true>>()
+        : launch_for.template operator()<WarpProductConfig<kPrecision, kNarrow, false>>();
   };
   params.tile_narrow == kSquare ? run.template operator()<kSquare>() : run.template operator()<2 * kSquare>();
 }

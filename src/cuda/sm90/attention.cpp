@@ -103,7 +103,7 @@ class Launcher {
       const int64_t cells = int64_t{p_.batches} * p_.heads * query_cells();
       terms_ = carver.take<CellTerms>(cells);
       if (has_one_pass_)
-        query_sums_ = carver.take<float>(cells * kCellTokens * (is_narrow(p_) ? kUnit : kMaxDim));
+        query_sums_ = carver.take<float>(cells * kCellTokens * (is_narrow(p_) ? kUnit : kSummedDim));
       carve_parts(carver, Pass::kKeyGradients, by_keys_);
       carve_tasks(carver, by_keys_);
     }
@@ -157,8 +157,8 @@ class Launcher {
   }
 
   void launch(Pass pass, const AttentionParams& params) const {
-    with_instance(p_,
-                  [&]<DType kDType, int kDim>() { launch_attention<kDType, kDim>(queue_, pass, params); });
+    with_instance<kMaxDim>(
+        p_, [&]<DType kDType, int kDim>() { launch_attention<kDType, kDim>(queue_, pass, params); });
   }
 
   TokenMap map_of(const HeadTensor& tensor, bool by_keys, int32_t width, int box_tokens,
@@ -166,12 +166,14 @@ class Launcher {
     const int32_t token_rows = tensor.in_panels ? width / kUnit : 1;
     const Dims shape = {p_.batches, by_keys ? p_.key_heads : p_.heads,
                         (by_keys ? p_.keys : p_.queries) * int64_t{token_rows}, width / token_rows};
-    return {.map = make_tensor_map(queue_.op, tensor, shape, box_tokens, box_heads),
-            .head_mask = tensor.head_stride == 0 ? 0 : -1,
-            .batch_mask = tensor.batch_stride == 0 ? 0 : -1,
-            .panel_columns = token_rows == 1 ? kUnit : 0,
-            .token_rows = token_rows,
-            .panel_rows = token_rows == 1 ? 0 : kUnit};
+    TokenMap map{.map = make_tensor_map(queue_.op, tensor, shape, box_tokens, box_heads),
+                 .head_mask = tensor.head_stride == 0 ? 0 : -1,
+                 .batch_mask = tensor.batch_stride == 0 ? 0 : -1,
+                 .token_rows = token_rows,
+                 .panel_rows = token_rows == 1 ? 0 : kUnit};
+    // Those past the width must lie outside the map.
+    for (int panel = token_rows; panel < kMaxDim / kUnit; ++panel) map.panel_columns[panel] = panel * kUnit;
+    return map;
   }
 
   void describe_tensors(Pass pass, AttentionParams& params) const {

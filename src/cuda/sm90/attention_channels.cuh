@@ -2,7 +2,8 @@
 //
 // The planner writes one message per step, several steps ahead. The loader reads it and fills a stage: two
 // slots of kUnit tokens, one for each streamed tensor. Before a tile's first step come stages with its own
-// queries. Own keys are read throughout their tile, so they have slots outside the ring.
+// queries. Own keys are read throughout their tile, so they have slots outside the ring, and so have grad_out
+// and out where the columns are halved.
 //
 // A consumer's time per step is mostly latency, so it waits once, for the stage, which vouches for the
 // message too. Racecheck does not take one lane's arrival for its warp's, so after plain loads and stores
@@ -20,7 +21,7 @@ namespace brickwork::cuda::sm90 {
 constexpr int kGroupWarps = kWarpgroupThreads / kWarpSize;
 /// What a consumer warp adds to a stage's `empty` barrier: one for each lane, and one that waits for loads.
 constexpr int kWarpArrivals = kWarpSize + 1;
-/// A slot is one or two panels of kUnit columns, whose rows are swizzled.
+/// A slot is up to four panels of kUnit columns, whose rows are swizzled.
 constexpr int kRowBytes = kUnit * kElementBytes;
 constexpr int kPanelBytes = kUnit * kRowBytes;
 /// Exponents to base 2 up to this size are exact enough for half types.
@@ -36,18 +37,24 @@ struct AttentionConfig {
   /// The keys' pass also sums the gradient of q.
   static constexpr bool kIsOnlyPass = kIsOnlyPassValue;
   static constexpr bool kByKeys = kPass == Pass::kKeyGradients;
+  static constexpr bool kIsHalved = kDim > kSummedDim;
+  static constexpr int kColumns = lesser(kDim, kSummedDim);
   static constexpr int kOwnTensors = own_tensors(kPass);
+  /// Those of them that pass through the ring into registers. Any others stay in a pair of slots.
+  static constexpr int kPassingTensors = kByKeys ? 0 : kIsHalved ? 1 : kOwnTensors;
   static constexpr int kPanels = kDim / kUnit;
   static constexpr int kSlotBytes = kPanels * kPanelBytes;
   static constexpr int kConsumers = count_consumers(kPass, kDim);
   static constexpr int kSlotPairs = kConsumers == 3 ? 9 : (kIsOnlyPass ? 10 : 12) / kPanels;
-  static constexpr int kStages = kSlotPairs - (kByKeys ? kConsumers : 0);
+  /// The consumers with tokens of their own.
+  static constexpr int kOwners = kIsHalved ? 1 : kConsumers;
+  static constexpr int kStages = kSlotPairs - (kPassingTensors < kOwnTensors ? kOwners : 0);
   static constexpr int kMessages = kIsOnlyPass && kDim > kUnit ? 4 : 8;
   static constexpr int kExchangePanels = !kIsOnlyPass ? 0 : kDim > kUnit ? 3 : 4;
   static constexpr int kTransitBytes = (kIsOnlyPass ? kPanels : 1) * kCellTokens * kRowBytes;
 
   /// For the own queries of a team.
-  __device__ static int own_stages(int teams) { return teams == 1 ? kOwnTensors : (kOwnTensors + 1) / 2; }
+  __device__ static int passing_slots(int teams) { return kPassingTensors * (teams == 1 ? kOwners : 1); }
 };
 
 struct alignas(16) Message {
@@ -106,7 +113,7 @@ struct Exchange<0> {};
 
 template <class Config>
 struct AttentionMemory {
-  /// The stages, and then each consumer's own keys and values.
+  /// The stages, and then each owner's pair.
   alignas(kStageAlignment) char slots[Config::kSlotPairs][2][Config::kSlotBytes];
   /// Where a warp's results turn from the accumulator's layout into rows.
   char transit[Config::kConsumers * kGroupWarps][Config::kTransitBytes];
@@ -167,7 +174,7 @@ class Channels {
   /// For the whole thread block.
   __device__ static void initialise(Memory& memory, int teams) {
     const int team_warps = Config::kConsumers / teams * kGroupWarps;
-    const int own_readers = Config::kIsOnlyPass ? team_warps : kGroupWarps;
+    const int own_readers = Config::kIsOnlyPass || Config::kIsHalved ? team_warps : kGroupWarps;
     const auto start = [](BarrierPair* pairs, int count, int writers, int readers) {
       if (threadIdx.x >= count) return;
       Barrier::init(&pairs[threadIdx.x].full, writers);

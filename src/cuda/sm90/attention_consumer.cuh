@@ -57,10 +57,11 @@ class AttentionConsumer {
   using T = typename Config::T;
   static constexpr int kSlices = Config::kDim / kSlice;
   static constexpr int kScores = kStepCells * kSquareSums;
+  static constexpr int kSums = Config::kColumns / kSlice * kSquareSums;
   /// kUnit own tokens by a step, and by the head dimension; each as sums and as a left factor.
   using Scores = float[kScores];
   using Weights = uint32_t[kStepCells * 4];
-  using Sums = float[kSlices * kSquareSums];
+  using Sums = float[kSums];
   using OwnTokens = uint32_t[kSlices * 4];
 
   __device__ AttentionConsumer(const AttentionParams& params, int course, AttentionMemory<Config>& memory,
@@ -69,24 +70,29 @@ class AttentionConsumer {
         course(course),
         channels(memory, schedule().teams, schedule().teams == 1 ? 0 : warp / kGroupWarps),
         group(warp / kGroupWarps),
-        member(schedule().teams == 1 ? group : 0),
-        cell(warp % kGroupWarps) {}
+        owner(Config::kIsHalved ? 0 : group),
+        member(schedule().teams == 1 ? owner : 0),
+        cell(warp % kGroupWarps),
+        own_bit_(
+            uniform((member * kGroupWarps + cell) & (schedule().parts.grid.tile_tokens / kCellTokens - 1))) {}
 
   __device__ const TileSchedule& schedule() const { return params.schedules[course]; }
 
   /// This warp's first among the rows of a tile.
   __device__ int first_row() const { return (member * kGroupWarps + cell) * kCellTokens; }
 
+  __device__ int first_column() const { return Config::kIsHalved ? group * Config::kColumns : 0; }
+
   __device__ char* transit() const { return channels.memory().transit[group * kGroupWarps + cell]; }
 
   /// These read the current message.
   __device__ StepFlags flags() const { return {uniform(channels.message().flags)}; }
-  __device__ PresentCells present() const { return {channels.message().present >> own_bit()}; }
+  __device__ PresentCells present() const { return {channels.message().present >> own_bit_}; }
 
   __device__ OwnCell own_cell() const {
     const Message& message = channels.message();
     OwnCell own{message.tile, message.slot, message.own_end};
-    own.tile.first_token += own_bit() * kCellTokens;
+    own.tile.first_token += own_bit_ * kCellTokens;
     if (schedule().parts.grid.tile_heads > 1)
       own.tile.head += first_row() >> lowest_bit(schedule().parts.grid.tile_tokens);
     return own;
@@ -101,7 +107,7 @@ class AttentionConsumer {
   template <class... Tokens>
   __device__ __forceinline__ void load_own_queries(Tokens&... tensors) {
     Channels<Config> reader = channels;
-    int slot = member * Config::kOwnTensors;
+    int slot = member * Config::kPassingTensors;
     if (slot >= 2) reader.next_stage();
     uint32_t loaded = 0;
     const auto load = [&](OwnTokens& tokens) {
@@ -113,7 +119,7 @@ class AttentionConsumer {
     // A barrier does not wait for queued loads, so the lane that arrives twice is picked by what they return.
     const bool is_picked = lane_id() == __popc(__ballot_sync(kAllLanes, loaded == 0)) % kWarpSize;
 #pragma unroll 1
-    for (int stage = Config::own_stages(schedule().teams); stage > 0; --stage) {
+    for (int stage = (Config::passing_slots(schedule().teams) + 1) / 2; stage > 0; --stage) {
       arrive_if(true, channels.stage_barriers().empty, is_picked ? 2 : 1);
       channels.next_stage();
       channels.wait_for_stage();
@@ -140,17 +146,24 @@ class AttentionConsumer {
     cute::warpgroup_commit_batch();
   }
 
+  /// The same with one of the owner's pair of slots.
+  __device__ __forceinline__ void start_scores_from_pair(Scores& scores, int own_side, int side,
+                                                         bool adds) const {
+    const uint32_t own = cute::cast_smem_ptr_to_uint(channels.own_slot(owner, own_side)) >> 4;
+    start_scores(scores, own, side, adds);
+  }
+
   /// Starts sums = weights slot, or += if it `adds`.
-  __device__ __forceinline__ static void start_sums(Sums& sums, Weights& weights, uint32_t slot_steps,
-                                                    bool adds) {
-    const uint64_t streamed = descriptor_of(slot_steps);
+  __device__ __forceinline__ void start_sums(Sums& sums, Weights& weights, uint32_t slot_steps,
+                                             bool adds) const {
+    const uint64_t streamed = descriptor_of(slot_steps + first_column() * (kPanelBytes / kUnit >> 4));
     pin(sums);
     pin(weights);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int slice = 0; slice < kStepCells; ++slice) {
-      wgmma<T, Config::kDim, Major::MN>(sums, weights + 4 * slice,
-                                        moved(streamed, slice * kSlice * kRowBytes >> 4), adds || slice > 0);
+      wgmma<T, Config::kColumns, Major::MN>(
+          sums, weights + 4 * slice, moved(streamed, slice * kSlice * kRowBytes >> 4), adds || slice > 0);
     }
     cute::warpgroup_commit_batch();
   }
@@ -159,12 +172,12 @@ class AttentionConsumer {
   /// scores, as ptxas would copy them all to change some after it. Returns a bit for each of the others.
   __device__ __forceinline__ uint32_t drop_cuts(Scores& scores) const {
     uint32_t kept = 0;
-    const PresentCells cut{channels.message().cut >> own_bit()};
+    const PresentCells cut{channels.message().cut >> own_bit_};
 #pragma unroll
     for (int streamed = 0; streamed < kStepCells; ++streamed) {
       const uint16_t* kept_keys =
-          channels.attachment(Config::kByKeys ? group : group - member + own_bit() / kGroupWarps)
-              .kept_keys[own_bit() % kGroupWarps * kStepCells + streamed];
+          channels.attachment(Config::kByKeys ? owner : owner - member + own_bit_ / kGroupWarps)
+              .kept_keys[own_bit_ % kGroupWarps * kStepCells + streamed];
       const uint32_t whole = cut.has(streamed) ? 0 : ~0U;
       kept |= drop_scores<Config::kByKeys>(scores + streamed * kSquareSums,
                                            [&](int query) { return kept_keys[query] | whole; })
@@ -178,14 +191,14 @@ class AttentionConsumer {
 
   /// For the current step.
   __device__ __forceinline__ Survivors survivors() const {
-    if (!drops_out()) return {};
+    if (!drops_out()) return {~0U};
     const Message& message = channels.message();
     const uint64_t key = message.dropout_keys[cell];
     const auto key_of = [&](bool of_key, int32_t token) {
       return of_key ? Dropout::key_key(key, token) : Dropout::query_key(key, token);
     };
     // A lane works out the keys of its two rows, and of two columns, which it shares with the other groups.
-    const int32_t row = message.tile.first_token + own_bit() * kCellTokens;
+    const int32_t row = message.tile.first_token + own_bit_ * kCellTokens;
     const int32_t column = message.tokens[lane_group() / 2] + lane_group() % 2 * 8 + col_at(0);
     const uint32_t rows[] = {key_of(Config::kByKeys, row + row_at(0)),
                              key_of(Config::kByKeys, row + row_at(1))};
@@ -230,14 +243,14 @@ class AttentionConsumer {
     const int32_t live_rows_left = own.live_end - first - lane / 8;
     const bool is_part = own.slot != TileTask::kWhole;
     const HeadTensor& to = params.results[is_part ? 1 + course : 0][result];
-    const int32_t width = result_width(params.problem, Config::kPass, result);
+    const int32_t width = result_width(params.problem, Config::kPass, result) - first_column();
     T* rows = to.at<T>(is_part ? own.slot : own.tile.batch, own.tile.head,
-                       (is_part ? first_row() : first) + lane / 8, lane % 8 * 8);
+                       (is_part ? first_row() : first) + lane / 8, first_column() + lane % 8 * 8);
     const int64_t pitch = to.row_pitch();
     // Stays 0 while the row is finite.
     Pair poison[4] = {};
 #pragma unroll
-    for (int panel = 0; panel < Config::kPanels; ++panel) {
+    for (int panel = 0; panel < Config::kColumns / kUnit; ++panel) {
       __syncwarp();
 #pragma unroll
       for (int slice = 0; slice < 4; ++slice) {
@@ -272,13 +285,14 @@ class AttentionConsumer {
     __syncwarp();
   }
 
-  /// Returns a value that depends on every load.
-  __device__ __forceinline__ uint32_t load_tokens(OwnTokens& tokens, char* slot) const {
+  /// From the first panel at `slot` on. Returns a value that depends on every load.
+  template <int kCount>
+  __device__ __forceinline__ uint32_t load_tokens(uint32_t (&tokens)[kCount], char* slot) const {
     const uint32_t lane = unhoisted_lane();
     char* row = slot + (cell * kCellTokens + lane % kCellTokens) * kRowBytes;
     uint32_t mixed = 0;
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
+    for (int slice = 0; slice < kCount / 4; ++slice) {
       uint32_t* to = tokens + 4 * slice;
       cute::SM75_U32x4_LDSM_N::copy(
           vector_at(row + slice / 4 * kPanelBytes, lane, slice % 4 * 2 + lane / kCellTokens), to[0], to[1],
@@ -295,16 +309,17 @@ class AttentionConsumer {
   const AttentionParams& params;
   const int course;
   Channels<Config> channels;
-  /// The warpgroup's number in the thread block and in its team, and the warp's in the warpgroup.
+  /// The warpgroup's number in the thread block; that of its tokens there and in its team; and the warp's in
+  /// the warpgroup.
   const int group;
+  const int owner;
   const int member;
   const int cell;
 
  private:
-  /// This warp's cell among those of its head.
-  __device__ int own_bit() const {
-    return (member * kGroupWarps + cell) & (schedule().parts.grid.tile_tokens / kCellTokens - 1);
-  }
+  /// This warp's cell among those of its head. As a shuffle's result, it is not worked out again in each
+  /// step.
+  const int own_bit_;
 
   /// Never a branch.
   __device__ __forceinline__ static void store_if(bool condition, T* to, uint4 vector) {

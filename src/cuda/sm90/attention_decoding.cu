@@ -307,7 +307,7 @@ void launch_decoding(const Queue& queue, const AttentionProblem& p) {
 bool suits_decoding(const Queue& queue, const AttentionProblem& p) {
   // One cluster reads so many keys while the usual kernel, which cuts tiles more finely, starts and joins.
   constexpr int kFewKeys = 8192;
-  if (p.queries > kCellTokens || has_extras(p) || p.k.in_panels || p.v.in_panels ||
+  if (p.queries > kCellTokens || has_extras(p) || is_halved(p) || p.k.in_panels || p.v.in_panels ||
       (p.dim | p.value_dim) % kVectorElements != 0) {
     return false;
   }

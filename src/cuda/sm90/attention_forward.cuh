@@ -67,9 +67,11 @@ __device__ __forceinline__ void attend(AttentionConsumer<Config>& consumer) {
     PresentCells present;
     Survivors survivors;
     const auto drop_out = [&] {
-      if (!consumer.drops_out()) return;
+      // Without dropout too: if weights may be copies of one zero, ptxas waits for each product in turn.
+      if constexpr (Config::kHasExtras) {
 #pragma unroll
-      for (int i = 0; i < Consumer::kScores / 2; ++i) weights[i] &= survivors.mask_of(i);
+        for (int i = 0; i < Consumer::kScores / 2; ++i) weights[i] &= survivors.mask_of(i);
+      }
     };
     // Plain steps have one branch, and look for the next stage during their softmax.
     bool is_plain = true;
@@ -98,7 +100,7 @@ __device__ __forceinline__ void attend(AttentionConsumer<Config>& consumer) {
       drop_out();
       if (!special.has(Message::kFirst | Message::kStop)) {
 #pragma unroll
-        for (int i = 0; i < Consumer::kSlices * kSquareSums; ++i) out[i] *= factors[row_slot(i)];
+        for (int i = 0; i < Consumer::kSums; ++i) out[i] *= factors[row_slot(i)];
       }
     }
     if (finishes_tile) finish_tile(consumer, finished_cell, finished_softmax, out);

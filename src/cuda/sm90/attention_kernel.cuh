@@ -28,7 +28,8 @@ struct WarpBudget {
       (64 / kGroups * 8 * kGroups - Config::kConsumers * kConsumerRegisters) / kHelperGroups / 8 * 8;
 };
 
-template <class Config>
+/// Only an instance that `kMayShare` looks for bands, as finding its schedule at run time costs about 1%.
+template <class Config, bool kMayShare>
 __global__ void __launch_bounds__(WarpBudget<Config>::kThreads, 1)
     attention_kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(kStageAlignment) char shared[];
@@ -37,13 +38,12 @@ __global__ void __launch_bounds__(WarpBudget<Config>::kThreads, 1)
   allow_next_kernel();
   if (threadIdx.x == 0) params.repair_flags[blockIdx.x] = 0;
   int course = kUsualCourse;
-  if constexpr (Config::kPass == Pass::kForward && !Config::kHasExtras) {
+  if constexpr (Config::kPass == Pass::kForward && !Config::kHasExtras && !Config::kIsHalved) {
     const ScatteredPlan& scattered = params.schedules[kUsualCourse].scattered;
-    const bool may_share = Config::kConsumers == 2 && params.schedules[kBandedCourse].teams != 0;
-    course = choose_course(params.problem, scattered, may_share, memory.survey_counts);
+    course = choose_course(params.problem, scattered, kMayShare, memory.survey_counts);
     if (scattered.is_possible() && global_thread() == 0) *scattered.is_chosen = course == kScatteredCourse;
     if (course == kScatteredCourse) return wait_for_previous_kernel();
-    course = Config::kConsumers == 2 ? uniform(course) : kUsualCourse;
+    course = kMayShare ? uniform(course) : kUsualCourse;
   }
   const int teams = params.schedules[course].teams;
   Channels<Config>::initialise(memory, teams);
@@ -67,24 +67,28 @@ __global__ void __launch_bounds__(WarpBudget<Config>::kThreads, 1)
   }
 }
 
-template <class Config>
+template <class Config, bool kMayShare = false>
 void launch_kernel(const Queue& queue, const AttentionParams& params) {
   constexpr int kBytes = sizeof(AttentionMemory<Config>);
   static_assert(kBytes <= shared_budget(1));
-  allow_shared_memory<attention_kernel<Config>>(queue, kBytes);
-  launch_early<attention_kernel<Config>>(queue, params.schedules[kUsualCourse].thread_blocks,
-                                         WarpBudget<Config>::kThreads, kBytes, params);
+  allow_shared_memory<attention_kernel<Config, kMayShare>>(queue, kBytes);
+  launch_early<attention_kernel<Config, kMayShare>>(queue, params.schedules[kUsualCourse].thread_blocks,
+                                                    WarpBudget<Config>::kThreads, kBytes, params);
 }
 
 template <DType kDType, int kDim>
 void launch_attention(const Queue& queue, Pass pass, const AttentionParams& params) {
   using T = HalfType<kDType>;
   with_pass(pass, [&]<Pass kPass>() {
-    if (has_extras(params.problem)) {
-      launch_kernel<AttentionConfig<T, kDim, kPass, true>>(queue, params);
-    } else {
-      launch_kernel<AttentionConfig<T, kDim, kPass, false>>(queue, params);
+    using Plain = AttentionConfig<T, kDim, kPass, false>;
+    if constexpr (!Plain::kIsHalved) {
+      if (has_extras(params.problem))
+        return launch_kernel<AttentionConfig<T, kDim, kPass, true>>(queue, params);
     }
+    if constexpr (kPass == Pass::kForward && kDim == kSummedDim) {
+      if (params.schedules[kBandedCourse].teams != 0) return launch_kernel<Plain, true>(queue, params);
+    }
+    launch_kernel<Plain>(queue, params);
   });
 }
 

@@ -27,7 +27,7 @@ class KeyGradients {
   __device__ explicit KeyGradients(Consumer& consumer)
       : consumer_(consumer),
         channels_(consumer.channels),
-        own_barriers_(channels_.own_barriers(consumer.group)),
+        own_barriers_(channels_.own_barriers(consumer.owner)),
         turns_(consumer.group,
                Config::kIsOnlyPass || (!Config::kHasExtras && consumer.schedule().teams == 1)) {}
 
@@ -126,12 +126,12 @@ class KeyGradients {
     Barrier::wait(&own_barriers_.full, tiles_++ & 1U);
 #pragma unroll
     for (int side = 0; side < 2 && kHoldsOwn; ++side)
-      consumer_.load_tokens(own_[side], channels_.own_slot(consumer_.group, side));
+      consumer_.load_tokens(own_[side], channels_.own_slot(consumer_.owner, side));
   }
 
   /// Of a score's query, in the current step.
   __device__ __forceinline__ float term(Offsets offsets, int score) const {
-    const CellTerms* terms = channels_.attachment(consumer_.group - consumer_.member).terms;
+    const CellTerms* terms = channels_.attachment(consumer_.owner - consumer_.member).terms;
     return (terms[score / kSquareSums].*offsets)[col_of_sum(score % kSquareSums)];
   }
 
@@ -145,8 +145,7 @@ class KeyGradients {
     if constexpr (kHoldsOwn) {
       consumer_.start_scores(sums, own_[side], side, true);
     } else {
-      const uint32_t own = cute::cast_smem_ptr_to_uint(channels_.own_slot(consumer_.group, side)) >> 4;
-      consumer_.start_scores(sums, own, side, true);
+      consumer_.start_scores_from_pair(sums, side, side, true);
     }
   }
 
@@ -227,8 +226,8 @@ class KeyGradients {
 
   __device__ __forceinline__ void start_sums(Factors& factors, const Channels<Config>& at) {
     pin(factors.gradients);
-    Consumer::start_sums(grad_v_, factors.weights, at.slot_steps(1), !step_.has(Message::kFirst));
-    Consumer::start_sums(grad_k_, factors.gradients, at.slot_steps(0), !step_.has(Message::kFirst));
+    consumer_.start_sums(grad_v_, factors.weights, at.slot_steps(1), !step_.has(Message::kFirst));
+    consumer_.start_sums(grad_k_, factors.gradients, at.slot_steps(0), !step_.has(Message::kFirst));
   }
 
   Consumer& consumer_;

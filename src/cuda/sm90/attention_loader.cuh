@@ -31,10 +31,13 @@ class Loader {
                       message.streamed_end,
                       {uniform(message.tokens[0]), uniform(message.tokens[1]), uniform(message.tokens[2]),
                        uniform(message.tokens[3])}};
-      if (step.has(Message::kFirst) && !Config::kByKeys) load_own_queries(message.tile);
+      if constexpr (!Config::kByKeys) {
+        if (step.has(Message::kFirst)) load_own_queries(message.tile);
+      }
       load_stage(step, kValuesLag ? previous : step);
       if (step.has(Message::kStop)) return;
-      if (step.has(Message::kFirst) && Config::kByKeys) load_own_keys(message.tile);
+      if (step.has(Message::kFirst) && Config::kPassingTensors < Config::kOwnTensors)
+        load_own_pairs(message.tile);
       Barrier::arrive(&channels_.message_barriers().empty);
       channels_.next_message();
       previous = step;
@@ -60,7 +63,7 @@ class Loader {
 #pragma unroll
     for (int panel = 0; panel < Config::kPanels; ++panel) {
       cute::SM90_TMA_LOAD_4D::copy(
-          &from.map, &barrier, hint, to + panel * kPanelBytes, panel * from.panel_columns,
+          &from.map, &barrier, hint, to + panel * kPanelBytes, from.panel_columns[panel],
           token * from.token_rows + panel * from.panel_rows, head & from.head_mask, batch & from.batch_mask);
     }
   }
@@ -80,7 +83,7 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_own_queries(const Tile& tile) {
-    const int slots = Config::kOwnTensors * (schedule_.teams == 1 ? Config::kConsumers : 1);
+    const int slots = Config::passing_slots(schedule_.teams);
 #pragma unroll 1
     for (int slot = 0; slot < slots; ++slot) {
       BarrierPair& barriers = channels_.stage_barriers();
@@ -88,13 +91,13 @@ class Loader {
         Barrier::wait(&barriers.empty, channels_.stage_phase() ^ 1U);
         announce(barriers.full, min(slots - slot, 2));
       }
-      load_own(tile, slot / Config::kOwnTensors, slot % Config::kOwnTensors, channels_.slot(slot % 2),
+      load_own(tile, slot / Config::kPassingTensors, slot % Config::kPassingTensors, channels_.slot(slot % 2),
                barriers.full);
       if (slot % 2 == 1 || slot + 1 == slots) channels_.next_stage();
     }
   }
 
-  __device__ __forceinline__ void load_own_keys(const Tile& tile) {
+  __device__ __forceinline__ void load_own_pairs(const Tile& tile) {
 #pragma unroll 1
     for (int member = 0; member * kUnit < schedule_.parts.grid.tile_tokens; ++member) {
       BarrierPair& barriers = channels_.own_barriers(team_ + member);
@@ -102,7 +105,8 @@ class Loader {
       announce(barriers.full, 2);
 #pragma unroll
       for (int side = 0; side < 2; ++side)
-        load_own(tile, member, side, channels_.own_slot(team_ + member, side), barriers.full);
+        load_own(tile, member, Config::kPassingTensors + side, channels_.own_slot(team_ + member, side),
+                 barriers.full);
     }
     own_phase_ ^= 1U;
   }
@@ -131,11 +135,13 @@ class Loader {
 #pragma unroll
     for (int cell = 0; cell < kStepCells; ++cell) {
       const int row = lane_id() % kCellTokens;
-      if (step.tokens[cell] + row < step.end || lane_id() / kCellTokens >= Config::kPanels) continue;
-      char* start = channels_.slot(side) + lane_id() / kCellTokens * kPanelBytes +
-                    (cell * kCellTokens + row) * kRowBytes;
+      if (step.tokens[cell] + row < step.end) continue;
 #pragma unroll 1
-      for (int vector = 0; vector < kRowBytes / kVectorBytes; ++vector) vector_at(start, row, vector) = {};
+      for (int panel = lane_id() / kCellTokens; panel < Config::kPanels; panel += kWarpSize / kCellTokens) {
+        char* start = channels_.slot(side) + panel * kPanelBytes + (cell * kCellTokens + row) * kRowBytes;
+#pragma unroll 1
+        for (int vector = 0; vector < kRowBytes / kVectorBytes; ++vector) vector_at(start, row, vector) = {};
+      }
     }
   }
 

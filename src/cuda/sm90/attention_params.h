@@ -11,7 +11,10 @@
 
 namespace brickwork::cuda::sm90 {
 
-constexpr int kMaxDim = 128;
+constexpr int kMaxDim = 256;
+/// The columns of a result that one consumer has registers for. With more, two consumers own the same tokens:
+/// both find all their scores, and each sums half of the columns.
+constexpr int kSummedDim = 128;
 
 /// Consumer warpgroups in a thread block. Each owns kUnit tokens, and a step streams as many. At small head
 /// dimensions the softmax outweighs the products, and registers allow a third to hide it.
@@ -25,15 +28,18 @@ constexpr int own_tensors(Pass pass) {
 
 /// Whether the kernels for head dimension kUnit will do.
 inline bool is_narrow(const AttentionProblem& p) { return greater(p.dim, p.value_dim) <= kUnit; }
+inline bool is_halved(const AttentionProblem& p) { return greater(p.dim, p.value_dim) > kSummedDim; }
 
 BW_HOST_DEVICE bool has_terms(const AttentionProblem& p) { return p.bias.present || p.relative.count > 0; }
 inline bool has_extras(const AttentionProblem& p) { return has_terms(p) || p.dropout.active; }
 
-/// Calls `body.operator()<kDType, kDim>()` for the kernels that serve the problem.
-template <class Body>
+/// Calls `body.operator()<kDType, kDim>()` for the kernels that serve the problem, which go up to
+/// kLargestDim.
+template <int kLargestDim = kSummedDim, class Body>
 void with_instance(const AttentionProblem& p, const Body& body) {
   const auto with_dim = [&]<DType kDType>() {
-    is_narrow(p) ? body.template operator()<kDType, kUnit>() : body.template operator()<kDType, kMaxDim>();
+    if (is_halved(p)) return body.template operator()<kDType, kLargestDim>();
+    is_narrow(p) ? body.template operator()<kDType, kUnit>() : body.template operator()<kDType, kSummedDim>();
   };
   p.dtype == DType::kFloat16 ? with_dim.template operator()<DType::kFloat16>()
                              : with_dim.template operator()<DType::kBFloat16>();
@@ -45,8 +51,8 @@ struct TokenMap {
   int32_t head_mask;
   int32_t batch_mask;
   /// A tensor in panels is mapped as one column of them. Panel p of a token has the coordinates
-  /// (p * panel_columns, token * token_rows + p * panel_rows).
-  int32_t panel_columns;
+  /// (panel_columns[p], token * token_rows + p * panel_rows).
+  int32_t panel_columns[kMaxDim / kUnit];
   int32_t token_rows;
   int32_t panel_rows;
 };

@@ -34,15 +34,16 @@ bool can_join_heads(const AttentionProblem& p, Pass pass, int heads) {
 
 /// Two consumers share a tile if they then stream no more than apart: within one block row, or in two sets of
 /// heads. The second way has no room for dropout's keys, and would leave multiprocessors idle if tiles are
-/// few.
+/// few. With narrow heads it is slower, as loads do not bound them.
 TileGrid choose_tiles(const AttentionProblem& p, Pass pass, int consumers, int multiprocessors) {
   const int32_t own_tokens = pass == Pass::kKeyGradients ? p.keys : p.queries;
-  if (consumers == 2 && p.kept.pattern.kept.block_size() > kUnit && own_tokens > kUnit)
+  const bool may_share = consumers == 2 && !is_halved(p);
+  if (may_share && p.kept.pattern.kept.block_size() > kUnit && own_tokens > kUnit)
     return {p, pass, 2 * kUnit};
   const int heads = heads_per_consumer(p, pass);
   const TileGrid apart(p, pass, kUnit / heads, heads);
-  const bool shares = consumers == 2 && !has_extras(p) && apart.tiles >= 2 * int64_t{multiprocessors} &&
-                      can_join_heads(p, pass, 2 * heads);
+  const bool shares = may_share && !has_extras(p) && !is_narrow(p) &&
+                      apart.tiles >= 2 * int64_t{multiprocessors} && can_join_heads(p, pass, 2 * heads);
   return shares ? TileGrid(p, pass, kUnit / heads, 2 * heads) : apart;
 }
 
@@ -82,7 +83,8 @@ ScatteredPlan plan_scattered(const AttentionProblem& p, int multiprocessors) {
   constexpr int kFewestKeys = 2048;
   constexpr float kTypicalDensity = 0.15F;
   const bool is_plain = !has_extras(p) && !p.kept.has_partial && p.kept.lengths == nullptr;
-  if (p.kept.pattern.kept.block_size() != kCellTokens || !is_plain || p.dim % 2 != 0 || p.keys < kFewestKeys)
+  if (p.kept.pattern.kept.block_size() != kCellTokens || !is_plain || is_halved(p) || p.dim % 2 != 0 ||
+      p.keys < kFewestKeys)
     return {};
   const auto all_lines = static_cast<float>(int64_t{p.batches} * p.heads * ceil_div(p.queries, kCellTokens));
   const int most_lines = most_scattered_lines(greater(p.dim, p.value_dim));
@@ -124,14 +126,15 @@ bool can_attend(const Queue& queue, const AttentionProblem& p) {
   return element_size(p.dtype) == kElementBytes && lesser(p.dim, p.value_dim) > 0 &&
          greater(p.dim, p.value_dim) <= kMaxDim && p.keys > 0 && tiles < kMaxTiles &&
          p.scale > 1 / kScaleBound && p.scale < kScaleBound && p.dropout.factor != 0 &&
-         can_add_bias(queue, p);
+         !(is_halved(p) && has_extras(p)) && can_add_bias(queue, p);
 }
 
 bool suits_one_pass(const Queue& queue, const AttentionProblem& p) {
   const Operand& layout = p.kept.pattern.kept;
   // NaN in keys past a length would reach the gradient of q, and every call would need a repair.
   const bool is_plain = !has_extras(p) && p.kept.lengths == nullptr;
-  if (queue.context.deterministic || !is_plain || layout.block_size() <= kUnit || p.keys <= kUnit)
+  if (queue.context.deterministic || !is_plain || layout.block_size() <= kUnit || p.keys <= kUnit ||
+      is_halved(p))
     return false;
   if (is_narrow(p)) return true;
   // The sums must be cleared and rounded, and stay in L2 beside q and grad_out for all heads of a group.
@@ -143,7 +146,7 @@ bool suits_one_pass(const Queue& queue, const AttentionProblem& p) {
 TileSchedule plan_attention(const AttentionProblem& p, Pass pass, int multiprocessors) {
   const int consumers = count_consumers(pass, greater(p.dim, p.value_dim));
   const TileGrid grid = choose_tiles(p, pass, consumers, multiprocessors);
-  const int teams = grid.rows() > kUnit ? 1 : consumers;
+  const int teams = grid.rows() > kUnit || is_halved(p) ? 1 : consumers;
   // What may be cut.
   int64_t streamed_tokens = pass == Pass::kKeyGradients ? int64_t{p.queries} * p.group() : p.keys;
   if (sums_along_tiles(p, pass)) streamed_tokens = 0;

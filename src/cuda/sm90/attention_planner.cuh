@@ -102,7 +102,7 @@ class Planner {
       if (box / Config::kPanels * kUnit < schedule_.parts.grid.tile_tokens) {
         const TokenMap& own = params_.own[lane_id() % 2];
         cute::SM90_TMA_LOAD_4D::PREFETCH::copy(
-            &own.map, box % Config::kPanels * own.panel_columns,
+            &own.map, own.panel_columns[box % Config::kPanels],
             (tile.first_token + box / Config::kPanels * kUnit) * own.token_rows +
                 box % Config::kPanels * own.panel_rows,
             tile.head & own.head_mask, tile.batch & own.batch_mask);

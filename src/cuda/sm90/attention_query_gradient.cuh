@@ -7,11 +7,16 @@
 
 namespace brickwork::cuda::sm90 {
 
-template <class T>
-__device__ __forceinline__ float dot_pairs(uint32_t left, uint32_t right, float sum) {
-  const auto x = bits_as<Vector<T, 2>>(left);
-  const auto y = bits_as<Vector<T, 2>>(right);
-  return fmaf(x.at[0], y.at[0], fmaf(x.at[1], y.at[1], sum));
+/// Adds to the parts of a lane's two rows, which take turns.
+template <class T, int kCount>
+__device__ __forceinline__ void add_dots(float (&dots)[4], const uint32_t (&left)[kCount],
+                                         const uint32_t (&right)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const auto x = bits_as<Vector<T, 2>>(left[i]);
+    const auto y = bits_as<Vector<T, 2>>(right[i]);
+    dots[i % 4] = fmaf(x.at[0], y.at[0], fmaf(x.at[1], y.at[1], dots[i % 4]));
+  }
 }
 
 /// What a lane holds of its tile's queries.
@@ -20,7 +25,9 @@ struct OwnQueries {
   using Consumer = AttentionConsumer<Config>;
 
   typename Consumer::OwnTokens q;
+  /// Unless the columns are halved. Then it stays in the pair of slots, which has served so many `tiles`.
   typename Consumer::OwnTokens grad_out;
+  uint32_t tiles;
   /// As in CellTerms, but the first to base 2.
   float exponent_offsets[2];
   float gradient_offsets[2];
@@ -28,13 +35,23 @@ struct OwnQueries {
   /// Also completes their terms, and leaves those for the keys' pass.
   __device__ __forceinline__ void load(Consumer& consumer, const OwnCell& own) {
     const AttentionParams& params = consumer.params;
-    typename Consumer::OwnTokens out;
-    consumer.load_own_queries(q, grad_out, out);
     float dots[4] = {};
-#pragma unroll
-    for (int i = 0; i < Consumer::kSlices * 4; ++i)
-      dots[i % 4] = dot_pairs<typename Config::T>(out[i], grad_out[i], dots[i % 4]);
-    const CellTerms& given = consumer.channels.attachment(consumer.group).terms[consumer.cell];
+    if constexpr (Config::kIsHalved) {
+      consumer.load_own_queries(q);
+      Barrier::wait(&consumer.channels.own_barriers(0).full, tiles++ & 1U);
+#pragma unroll 1
+      for (int offset = 0; offset < Config::kSlotBytes; offset += kPanelBytes) {
+        uint32_t pair[2][kUnit / kSlice * 4];
+        for (int side = 0; side < 2; ++side)
+          consumer.load_tokens(pair[side], consumer.channels.own_slot(0, side) + offset);
+        add_dots<typename Config::T>(dots, pair[1], pair[0]);
+      }
+    } else {
+      typename Consumer::OwnTokens out;
+      consumer.load_own_queries(q, grad_out, out);
+      add_dots<typename Config::T>(dots, out, grad_out);
+    }
+    const CellTerms& given = consumer.channels.attachment(consumer.owner).terms[consumer.cell];
     CellTerms& terms =
         params.terms[(int64_t{own.tile.batch} * params.problem.heads + own.tile.head) * params.query_cells +
                      own.tile.first_token / kCellTokens];
@@ -101,7 +118,13 @@ class QueryGradient {
     // The gradients need the registers of the previous step's.
     cute::warpgroup_wait<1>();
     Scores gradients;
-    consumer_.start_scores(gradients, queries_.grad_out, 1, false);
+    if constexpr (Config::kIsHalved) {
+      // There are only two stages.
+      previous.release();
+      consumer_.start_scores_from_pair(gradients, 0, 1, false);
+    } else {
+      consumer_.start_scores(gradients, queries_.grad_out, 1, false);
+    }
     const Survivors survivors = consumer_.survivors();
     step_ = consumer_.flags();
     const PresentCells present = consumer_.present();
@@ -109,7 +132,7 @@ class QueryGradient {
 
     cute::warpgroup_wait<1>();
     pin(scores);
-    previous.release();
+    if (!Config::kIsHalved) previous.release();
 #pragma unroll
     for (int i = 0; i < Consumer::kScores; ++i) {
       const float offset = present.or_dropped(i, queries_.exponent_offsets[row_slot(i)]);
@@ -120,6 +143,8 @@ class QueryGradient {
     cute::warpgroup_wait<0>();
     pin(gradients);
     pin(grad_q_);
+    if (Config::kIsHalved)
+      arrive_if(step_.has(Message::kLast) && lane_id() == 0, channels_.own_barriers(0).empty);
     if (consumer_.drops_out()) {
 #pragma unroll
       for (int i = 0; i < Consumer::kScores; ++i) gradients[i] = survivors.has(i) ? gradients[i] : 0;
@@ -132,7 +157,7 @@ class QueryGradient {
   }
 
   __device__ __forceinline__ void start_sums(Weights& rounded) {
-    Consumer::start_sums(grad_q_, rounded, channels_.slot_steps(0), !step_.has(Message::kFirst));
+    consumer_.start_sums(grad_q_, rounded, channels_.slot_steps(0), !step_.has(Message::kFirst));
   }
 
   Consumer& consumer_;

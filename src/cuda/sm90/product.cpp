@@ -114,8 +114,13 @@ void shape_lines(ProductParams& params, const char* op, const ProductProblem& p)
 }
 
 void shape_regions(ProductParams& params, const char* op, const ProductProblem& p) {
-  params.wide = make_input(op, p.a, kUnit, kRegionDepth);
-  params.narrow = make_input(op, p.b.transposed(), kUnit, kRegionDepth);
+  const int block = 1 << p.block_shift;
+  const auto input_of = [&](const Operand& side) {
+    return side.sparse ? make_input(op, side, block, block, kUnit / block)
+                       : make_input(op, side, kUnit, kRegionDepth);
+  };
+  params.wide = input_of(p.a);
+  params.narrow = input_of(p.b.transposed());
   params.out = {.operand = p.out};
   params.cluster_size = 2;
   params.thread_blocks -= params.thread_blocks % 2;

@@ -34,11 +34,12 @@ class BoxLoader {
                                  depth_contiguous_ ? row_ : k, run_, matrix);
   }
 
-  /// The same for a dense side, into both thread blocks of a cluster.
-  __device__ void load_for_pair(const Ring& ring, int stage_offset, int32_t k, int32_t matrix) const {
-    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(side_->maps, ring.full_barrier(), 0b11, kUsualHint,
-                                           ring.stage() + stage_offset, depth_contiguous_ ? k : row_,
-                                           depth_contiguous_ ? row_ : k, run_, matrix);
+  /// The same, into both thread blocks of a cluster.
+  __device__ void load_for_pair(const Ring& ring, int stage_offset, int32_t k, int32_t matrix,
+                                bool at_edge) const {
+    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(
+        &side_->maps[at_edge ? 1 : 0], ring.full_barrier(), 0b11, kUsualHint, ring.stage() + stage_offset,
+        depth_contiguous_ ? k : row_, depth_contiguous_ ? row_ : k, run_, matrix);
   }
 
  private:

@@ -15,10 +15,12 @@ constexpr double kCoveringCost = 5;
 constexpr double kFixedCost = 10000;
 
 /// For each square, by the cheaper of covering and gathering, which is slow where it loads short runs.
+/// Full layouts of 16 slow those two down more than they do regions.
 double cost_without_regions(const ProductProblem& p) {
   const bool is_smallest = p.out.block_size() == kSlice;
-  const double gathering_cost = p.a.col_stride == 1 ? (is_smallest ? 34 : 19.5) : (is_smallest ? 170 : 24);
-  return lesser(kCoveringCost, density(p.out) * gathering_cost);
+  const double gathering_cost =
+      p.a.col_stride == 1 && !p.a.sparse ? (is_smallest ? 34 : 19.5) : (is_smallest ? 170 : 24);
+  return lesser((is_smallest && p.a.sparse ? 1.6 : 1) * kCoveringCost, density(p.out) * gathering_cost);
 }
 
 /// A step is bound by its latency, by the loads alone, or by shared memory.
@@ -33,7 +35,7 @@ double step_cost(const ProductPlan& plan, int block, double stored_blocks) {
 std::optional<RegionPlan> plan_regions(ProductPlan plan, const ProductProblem& p, int multiprocessors) {
   constexpr double kDeviations = 3.5;
   const int block = p.out.block_size();
-  if (!p.out.sparse || p.a.sparse || p.b.sparse || block >= kUnit || multiprocessors < 2) return {};
+  if (!p.out.sparse || !is_full(p.a) || !is_full(p.b) || block >= kUnit || multiprocessors < 2) return {};
   plan.schedule = Schedule::kRegions;
   // A round then covers about a square, which shares the most. The regions of a cluster lie in one group.
   plan.group = static_cast<int>(round_up(static_cast<int>(std::sqrt(multiprocessors)), 2));

@@ -55,7 +55,8 @@ struct Region {
   }
 };
 
-/// Each lane owns at most one box of kUnit rows, which arrives only if the pass needs it.
+/// Each lane owns at most one box of kUnit rows, which arrives only if the pass needs it. A full layout of 16
+/// takes a second one for the later half of a step.
 __device__ __forceinline__ void load_pass(const ProductParams& p, Ring& ring, uint32_t number, uint32_t pass,
                                           uint32_t passes) {
   constexpr int kSideBoxes = kLongestRegionSide / kUnit;
@@ -64,65 +65,94 @@ __device__ __forceinline__ void load_pass(const ProductParams& p, Ring& ring, ui
   const uint32_t own_bits = region.bits_in(pass, passes);
   const uint32_t rows = __ballot_sync(kAllLanes, own_bits != 0);
   const uint32_t cols = __reduce_or_sync(kAllLanes, own_bits | Region(p, number ^ 1).bits_in(pass, passes));
-  const bool is_wide = lane_id() < kSideBoxes;
+  const bool is_wide = lane_id() / kSideBoxes % 2 == 0;
   const int place = lane_id() % kSideBoxes;
+  const int half = lane_id() / (2 * kSideBoxes);
   const int box_blocks = kUnit >> p.block_shift;
-  const bool arrives = lane_id() < 2 * kSideBoxes &&
-                       ((is_wide ? rows : cols) >> (place * box_blocks) & low_bits(box_blocks)) != 0;
-  const uint32_t bytes = count_bits(__ballot_sync(kAllLanes, arrives)) * kBoxBytes;
   const Input& side = is_wide ? p.wide : p.narrow;
+  const bool arrives = half * side.box_bytes < kBoxBytes &&
+                       ((is_wide ? rows : cols) >> (place * box_blocks) & low_bits(box_blocks)) != 0;
+  const uint32_t bytes = __reduce_add_sync(kAllLanes, arrives ? side.box_bytes : 0);
   const BoxLoader box(side, (is_wide ? region.first_row : region.first_col) + place * kUnit);
-  const int offset = (is_wide ? 0 : p.narrow_offset) + place * kBoxBytes;
+  const int offset = (is_wide ? 0 : p.narrow_offset) + place * kBoxBytes + half * side.box_bytes;
+  const auto inner = static_cast<int32_t>(p.wide.operand.cols);
   for (int64_t term = 0; term < p.terms; ++term) {
-    const auto matrix = static_cast<int32_t>(side.operand.matrix(region.batch * p.terms + term).offset);
-    for (int32_t k = 0; k < p.wide.operand.cols; k += kRegionDepth) {
+    const Matrix matrix = side.operand.matrix(region.batch * p.terms + term);
+    for (int32_t step = 0; step < inner; step += kRegionDepth) {
+      const int32_t k = step + half * kSlice;
+      const int32_t inside = side.operand.sparse ? 0 : k;
+      const int32_t coordinate = k < inner ? side.coordinate(matrix, k >> p.block_shift) : kOutside;
+      const bool at_edge = k + (1 << p.block_shift) > inner;
       ring.wait_empty();
       if (lane_id() == 0) ring.publish_alone(0, bytes);
       __syncwarp();
-      if (arrives && is_wide) box.load(ring, offset, k, matrix, false);
-      if (arrives && !is_wide && place % 2 == number % 2) box.load_for_pair(ring, offset, k, matrix);
+      if (arrives && is_wide) box.load(ring, offset, inside, coordinate, at_edge);
+      if (arrives && !is_wide && place % 2 == number % 2)
+        box.load_for_pair(ring, offset, inside, coordinate, at_edge);
       ring.advance();
     }
   }
 }
 
-/// The boxes of one side as TMA leaves them, for fragments of one kind.
-template <class Fragment, bool kDepthContiguous>
-struct RegionSide {
+/// The boxes of one side as TMA leaves them, for fragments of one kind. A full layout has `kFullBlock`,
+/// unless that is 0 because there is none.
+template <class Fragment, int kFullBlock, bool kDepthContiguous>
+class RegionSide {
+  static constexpr int kStepBytes = kSquare * kElementBytes;
+
+ public:
+  __device__ explicit RegionSide(const Input& side)
+      : run_(kDepthContiguous && kFullBlock != kSlice ? kRegionDepth
+             : kFullBlock == 0                        ? kUnit
+                                                      : side.run),
+        slice_step_(kStepBytes * (run_ == kSlice     ? kUnit
+                                  : kDepthContiguous ? 0
+                                                     : run_)),
+        slice_flip_(kDepthContiguous && run_ != kSlice ? kStepBytes : 0) {}
+
   /// Of this lane's line of ldmatrix, for the first slice of the square that starts at `first_row`.
-  __device__ static uint32_t offset(uint32_t first_row) {
+  __device__ uint32_t offset(uint32_t first_row) const {
     const int line = lane_id() % 8;
-    const uint32_t row = first_row + Fragment::row_half(lane_id() / 8) * 8;
+    const uint32_t row = first_row % kUnit + Fragment::row_half(lane_id() / 8) * 8;
     const uint32_t k = Fragment::depth_half(lane_id() / 8) * 8;
-    const uint32_t plain =
-        kElementBytes * (kDepthContiguous ? (row + line) * kRegionDepth + k
-                                          : (row / kUnit * kRegionDepth + k + line) * kUnit + row % kUnit);
-    return plain ^ (plain >> 7) % ((kDepthContiguous ? kRegionDepth : kUnit) / 8) << 4;
+    const uint32_t in_box =
+        kDepthContiguous ? (row + line) * run_ + k
+                         : (row & -run_) * min(run_, kRegionDepth) + (k + line) * run_ + (row & (run_ - 1));
+    const uint32_t plain = kElementBytes * (first_row / kUnit * kUnit * kRegionDepth + in_box);
+    return plain ^ (plain >> 7 & (run_ / 8 - 1)) << 4;
   }
 
-  /// `first` is the address for a block's first square. Unless it `is_new`, the fragment stays as it is.
-  __device__ __forceinline__ static void load(Fragment& fragment, uint32_t first, int square, int slice,
-                                              uint32_t is_new = 1) {
-    constexpr int kStepBytes = kSquare * kElementBytes;
+  /// `first` is the offset of a block's first square in the `stage`. Unless it `is_new`, the fragment stays
+  /// as it is.
+  __device__ __forceinline__ void load(Fragment& fragment, uint32_t stage, uint32_t first, int square,
+                                       int slice, uint32_t is_new = 1) const {
     uint32_t (&q)[4] = fragment.at;
+    const uint32_t address = (stage + slice * slice_step_ + first) ^ slice * slice_flip_;
     if constexpr (kDepthContiguous) {
       asm volatile(
           "{.reg .pred p; setp.ne.u32 p, %5, 0;"
           "@p ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];}"
           : "+r"(q[0]), "+r"(q[1]), "+r"(q[2]), "+r"(q[3])
-          : "r"((first ^ slice * kStepBytes) + square * kStepBytes * kRegionDepth), "r"(is_new));
+          : "r"(address + square * kStepBytes * kRegionDepth), "r"(is_new));
     } else {
       asm volatile(
           "{.reg .pred p; setp.ne.u32 p, %5, 0;"
           "@p ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];}"
           : "+r"(q[0]), "+r"(q[1]), "+r"(q[2]), "+r"(q[3])
-          : "r"((first ^ square * kStepBytes) + slice * kStepBytes * kUnit), "r"(is_new));
+          : "r"(address ^ square * kStepBytes), "r"(is_new));
     }
   }
+
+ private:
+  /// As in Input.
+  int run_;
+  /// What leads to the second slice: a sum, or inside a swizzled row an exclusive or.
+  uint32_t slice_step_;
+  uint32_t slice_flip_;
 };
 
 /// One warp's blocks in one pass.
-template <DType kDType, int kBlock>
+template <DType kDType, int kBlock, int kFullBlock>
 class RegionWarp {
   using T = HalfType<kDType>;
   using Math = sm80::HalfMath<kDType>;
@@ -149,8 +179,8 @@ class RegionWarp {
  private:
   template <bool kWideDepthContiguous, bool kNarrowDepthContiguous>
   __device__ __forceinline__ void multiply(const Region& region) {
-    using Wide = RegionSide<typename Math::Left, kWideDepthContiguous>;
-    using Narrow = RegionSide<typename Math::Right, kNarrowDepthContiguous>;
+    const RegionSide<typename Math::Left, kFullBlock, kWideDepthContiguous> wide(p_.wide);
+    const RegionSide<typename Math::Right, kFullBlock, kNarrowDepthContiguous> narrow(p_.narrow);
     // Half a word for each side, as registers are scarce.
     uint32_t offsets[kBlocks];
     uint32_t starts_row = 0;
@@ -158,7 +188,7 @@ class RegionWarp {
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       const auto [row, col] = region.find(first_ + i);
-      offsets[i] = Wide::offset(row * kBlock) | (p_.narrow_offset + Narrow::offset(col * kBlock)) << 16;
+      offsets[i] = wide.offset(row * kBlock) | (p_.narrow_offset + narrow.offset(col * kBlock)) << 16;
       starts_row |= (row != last_row ? 1U : 0U) << i;
       last_row = row;
     }
@@ -177,9 +207,9 @@ class RegionWarp {
           asm volatile("" : "+r"(offsets[i]));
 #pragma unroll
           for (int j = 0; j < 2; ++j) {
-            Wide::load(left[j], stage + (offsets[i] & 0xffffU), j % kSide, slice + j / kSide,
-                       starts_row & 1U << i);
-            Narrow::load(right[j], stage + (offsets[i] >> 16), j % kSide, slice + j / kSide);
+            wide.load(left[j], stage, offsets[i] & 0xffffU, j % kSide, slice + j / kSide,
+                      starts_row & 1U << i);
+            narrow.load(right[j], stage, offsets[i] >> 16, j % kSide, slice + j / kSide);
           }
 #pragma unroll
           for (int j = 0; j < 2; ++j) {
@@ -231,7 +261,7 @@ class RegionWarp {
   float sums_[kBlocks][kSide * kSide][kSquareSums] = {};
 };
 
-template <DType kDType, int kBlock>
+template <DType kDType, int kBlock, int kFullBlock>
 __global__ void __launch_bounds__((region_warps(kBlock) + 1) * kWarpSize, 1)
     region_kernel(const __grid_constant__ ProductParams p) {
   constexpr int kWarps = region_warps(kBlock);
@@ -251,7 +281,7 @@ __global__ void __launch_bounds__((region_warps(kBlock) + 1) * kWarpSize, 1)
         const Share all(blocks, pass, passes);
         Share own(all.count, block.warp, kWarps);
         own.first += all.first;
-        RegionWarp<kDType, kBlock>(p, block, own).run(number);
+        RegionWarp<kDType, kBlock, kFullBlock>(p, block, own).run(number);
       }
     }
     if (block.warp == kWarps && blockIdx.x % 2 == 0) pairs.take(p);
@@ -262,11 +292,13 @@ __global__ void __launch_bounds__((region_warps(kBlock) + 1) * kWarpSize, 1)
 
 template <DType kDType>
 void launch_regions(const Queue& queue, const ProductParams& params) {
-  const auto run = [&]<int kBlock>() {
-    launch_persistent<region_kernel<kDType, kBlock>>(queue, params, region_warps(kBlock));
+  const auto run = [&]<int kBlock, int kFullBlock>() {
+    launch_persistent<region_kernel<kDType, kBlock, kFullBlock>>(queue, params, region_warps(kBlock));
   };
-  1 << params.block_shift == kSquare ? run.template operator()<kSquare>()
-                                     : run.template operator()<2 * kSquare>();
+  if (1 << params.block_shift > kSquare) return run.template operator()<2 * kSquare, 2 * kSquare>();
+  // At this size, being ready for full layouts costs dense factors up to 5%.
+  const bool has_full = params.wide.operand.sparse || params.narrow.operand.sparse;
+  has_full ? run.template operator()<kSquare, kSquare>() : run.template operator()<kSquare, 0>();
 }
 
 }  // namespace brickwork::cuda::sm90

@@ -62,7 +62,8 @@ def test_each_tier(tier_device, name):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 3e-3), (torch.float32, 1e-5)])
 @pytest.mark.parametrize(
-    ("queries", "keys", "dim", "value_dim"), [(3, 3, 2, 2), (1, 17, 1, 2), (17, 1, 2, 2), (2, 2, 3, 2)]
+    ("queries", "keys", "dim", "value_dim"),
+    [(3, 3, 2, 2), (1, 17, 1, 2), (17, 1, 2, 2), (2, 2, 3, 2), (3, 3, 4, 4), (3, 3, 1, 3)],
 )
 def test_full_layouts_at_block_64(tier_device, dtype, tolerance, queries, keys, dim, value_dim):
     """A GPU reads and writes these in place. The sizes count blocks."""
