@@ -21,6 +21,7 @@ def _products(setting: Setting) -> Iterator[tuple[str, Product]]:
 
     yield "long sums", of("sdd", 512, 131072, 256)
     yield "long sums", of("dds", 1024, 65536, 1024, "a")
+    yield "long sums", of("sdd", 128, 1048576, 64)
     yield "tall", of("sdd", 131072, 1024, 128)
     yield "tall", of("dsd", 131072, 1024, 1024, "b")
     yield "thin", of("sdd", 32768, 32768, 32)
@@ -48,6 +49,7 @@ def _attentions(setting: Setting) -> Iterator[tuple[str, Attention]]:
     yield f"global rows and columns, 1 head of {long}", replace(arrow, heads=1, key_heads=1)
     yield f"256 queries, {long} keys", replace(standard, queries=256, keys=long)
     yield f"{short} tokens", replace(standard, queries=short, keys=short)
+    yield "head dimension 256", replace(standard, dim=256)
     yield (
         "float32, 4 heads of dimension 64",
         replace(standard, dtype=torch.float32, heads=4, key_heads=4, dim=64),

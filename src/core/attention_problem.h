@@ -112,9 +112,11 @@ struct RelativeScores {
 
     /// Of `scores`, for one pair of positions; negative if the term adds nothing.
     BW_HOST_DEVICE int32_t column(int64_t query_position, int64_t key_position) const {
-      if (query_position == kInvalid || key_position == kInvalid) return -1;
-      return first_column +
-             static_cast<int32_t>(clamped(query_position - key_position, lowest, highest) - lowest);
+      // Unsigned, so that an invalid position may wrap around and needs no branch.
+      const auto distance =
+          static_cast<int64_t>(static_cast<uint64_t>(query_position) - static_cast<uint64_t>(key_position));
+      const int32_t found = first_column + static_cast<int32_t>(clamped(distance, lowest, highest) - lowest);
+      return (query_position == kInvalid) | (key_position == kInvalid) ? -1 : found;
     }
   };
 

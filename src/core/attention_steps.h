@@ -44,6 +44,18 @@ struct Floats {
     return dtype == DType::kFloat16 ? half_to_float(bits) : std::bit_cast<float>(uint32_t{bits} << 16);
   }
 
+  /// Adds the numbers at `offsets` plus `shift`. One branch on the dtype lets their loads overlap.
+  template <int kCount>
+  BW_STEP void add_to(double (&sums)[kCount], const int64_t (&offsets)[kCount], int64_t shift) const {
+    const auto add_as = [&](DType known) {
+      for (int i = 0; i < kCount; ++i) sums[i] += Floats{data, known}.load(offsets[i] + shift);
+    };
+    if (dtype == DType::kFloat64) add_as(DType::kFloat64);
+    if (dtype == DType::kFloat32) add_as(DType::kFloat32);
+    if (dtype == DType::kFloat16) add_as(DType::kFloat16);
+    if (dtype == DType::kBFloat16) add_as(DType::kBFloat16);
+  }
+
   BW_STEP void store(int64_t offset, double value) const {
     const auto single = static_cast<float>(value);
     if (dtype == DType::kFloat64) {
@@ -59,20 +71,32 @@ struct Floats {
   }
 };
 
-/// One item per element of `to`, which becomes, or is increased by, the sum of `terms` elements of `from`.
+/// Each element of `to` becomes, or is increased by, the sum of `terms` elements of `from`.
 struct SumFloats {
+  /// The elements of an item, whose loads overlap on a GPU. They lie `items()` apart.
+  static constexpr int kTogether = 4;
+
   Floats from;
   Floats to;
+  int64_t elements;
   DigitMap<4> term_offset;
   int64_t terms;
   bool increases;
 
+  BW_HOST_DEVICE int64_t items() const { return ceil_div(elements, kTogether); }
+
   BW_STEP void operator()(int64_t item) const {
-    const int64_t first = from.offset_of(item);
-    const int64_t target = to.offset_of(item);
-    double sum = increases ? to.load(target) : 0.0;
-    for (int64_t term = 0; term < terms; ++term) sum += from.load(first + term_offset(term));
-    to.store(target, sum);
+    double sums[kTogether];
+    int64_t firsts[kTogether];
+    for (int i = 0; i < kTogether; ++i) {
+      const int64_t element = lesser(item + i * items(), elements - 1);
+      firsts[i] = from.offset_of(element);
+      sums[i] = increases && element == item + i * items() ? to.load(to.offset_of(element)) : 0.0;
+    }
+    for (int64_t term = 0; term < terms; ++term) from.add_to(sums, firsts, term_offset(term));
+    for (int i = 0; i < kTogether; ++i) {
+      if (item + i * items() < elements) to.store(to.offset_of(item + i * items()), sums[i]);
+    }
   }
 };
 

@@ -6,66 +6,89 @@
 
 namespace brickwork {
 
-/// A run of a dense matrix or of a stored block, and where it starts in memory. In padding it is empty.
-struct StoredRun {
+/// A run in each of up to kHeight rows of a dense matrix or of a stored block, and where the first starts in
+/// memory. In padding there are none.
+template <int kHeight>
+struct StoredRuns {
   Coordinates at;
+  int height;
   int length;
   int64_t offset;
 
   static int64_t count(const Operand& x, int64_t batches) {
-    if (!x.sparse) return RunPlace::count(batches, x.rows, x.cols);
-    return (x.index.nnz() << (2 * x.block_shift)) / RunPlace::kLength;
+    if (!x.sparse) return RunPlace::count(batches, ceil_div(x.rows, kHeight), x.cols);
+    return (x.index.nnz() << (2 * x.block_shift)) / (int64_t{kHeight} * RunPlace::kLength);
   }
 
-  BW_HOST_DEVICE static StoredRun of(const Operand& x, int64_t item) {
+  BW_HOST_DEVICE static StoredRuns of(const Operand& x, int64_t item) {
+    const auto with_size = [&](const Coordinates& at, int64_t offset) -> StoredRuns {
+      return {at, static_cast<int>(clamped<int64_t>(x.rows - at.row, 0, kHeight)),
+              static_cast<int>(clamped<int64_t>(x.cols - at.col, 0, RunPlace::kLength)), offset};
+    };
     if (!x.sparse) {
-      const RunPlace run(x.rows, x.cols, item);
-      return {{run.batch, run.row, run.col},
-              run.length,
-              x.batch(run.batch) + run.row * x.row_stride + run.col * x.col_stride};
+      const RunPlace run(ceil_div(x.rows, kHeight), x.cols, item);
+      const int64_t row = run.row * kHeight;
+      return with_size({run.batch, row, run.col},
+                       x.batch(run.batch) + row * x.row_stride + run.col * x.col_stride);
     }
-    const int64_t element = item * RunPlace::kLength;
-    const StoredBlock block = x.stored_block(element >> (2 * x.block_shift));
-    const int64_t row =
-        (int64_t{block.block_row} << x.block_shift) + ((element >> x.block_shift) & (x.block_size() - 1));
-    const int64_t col = (int64_t{block.block_col} << x.block_shift) + (element & (x.block_size() - 1));
-    const int64_t length = row < x.rows ? clamped<int64_t>(x.cols - col, 0, RunPlace::kLength) : 0;
-    return {{block.batch, row, col}, static_cast<int>(length), x.offset_in_block(block.position, row, col)};
+    const int64_t inside = x.block_size() - 1;
+    const int64_t stacked_row = (item * RunPlace::kLength >> x.block_shift) * kHeight;
+    const StoredBlock block = x.stored_block(stacked_row >> x.block_shift);
+    const int64_t row = (int64_t{block.block_row} << x.block_shift) + (stacked_row & inside);
+    const int64_t col = (int64_t{block.block_col} << x.block_shift) + (item * RunPlace::kLength & inside);
+    return with_size({block.batch, row, col}, x.offset_in_block(block.position, row, col));
   }
 };
 
-/// One item per run of `x`. An element is `parts` words, and is zero if none has a bit of `value_bits`:
+/// One item per square of `x`. An element is `parts` words, and is zero if none has a bit of `value_bits`:
 /// that leaves out the sign of a float.
 template <class Word>
 struct MarkNonzero {
+  using Square = StoredRuns<RunPlace::kLength>;
+
   AxisIndex rows;
   int block_shift;
   Operand x;
   int parts;
   Word value_bits;
 
-  BW_HOST_DEVICE void operator()(int64_t item) const {
-    const StoredRun run = StoredRun::of(x, item);
-    const Word* first = static_cast<const Word*>(x.data) + run.offset * parts;
+  BW_HOST_DEVICE Word bits_of_run(const Word* first, int length) const {
+    constexpr int kAlignment = 16;
     Word seen = 0;
-    for (int i = 0; i < run.length; ++i) {
+    if (parts == 1 && x.col_stride == 1 && length == RunPlace::kLength &&
+        reinterpret_cast<std::uintptr_t>(first) % kAlignment == 0) {
+      const auto* aligned = static_cast<const Word*>(__builtin_assume_aligned(first, kAlignment));
+      for (int i = 0; i < RunPlace::kLength; ++i) seen |= aligned[i];
+      return seen;
+    }
+    for (int i = 0; i < length; ++i) {
       for (int part = 0; part < parts; ++part) seen |= first[i * x.col_stride * parts + part];
     }
-    if ((seen & value_bits) != 0)
-      mark_block(rows, run.at.batch, run.at.row >> block_shift, run.at.col >> block_shift);
+    return seen;
+  }
+
+  BW_HOST_DEVICE void operator()(int64_t item) const {
+    const Square square = Square::of(x, item);
+    for (int row = 0; row < square.height; ++row) {
+      const Word* first = static_cast<const Word*>(x.data) + (square.offset + row * x.row_stride) * parts;
+      if ((bits_of_run(first, square.length) & value_bits) != 0)
+        return mark_block(rows, square.at.batch, square.at.row >> block_shift, square.at.col >> block_shift);
+    }
   }
 };
 
 /// One item per run of the index. The problem has no table; `rows` takes its place.
 struct MarkIndexed {
+  using Run = StoredRuns<1>;
+
   AxisIndex rows;
   IndexedProblem problem;
 
   BW_HOST_DEVICE void operator()(int64_t item) const {
-    const StoredRun run = StoredRun::of(problem.index, item);
+    const Run run = Run::of(problem.index, item);
     const int64_t batch = problem.table_batch(run.at.batch);
     const int shift = problem.index.block_shift;
-    for (int i = 0; i < run.length; ++i) {
+    for (int i = 0; i < run.height * run.length; ++i) {
       const int64_t value = problem.index_at(run.offset + i);
       if (!problem.accept(value)) continue;
       const Coordinates to = problem.target({batch, run.at.row, run.at.col + i}, value);

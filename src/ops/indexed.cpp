@@ -133,7 +133,7 @@ Layout Layout::from_indices(const BlockView& index, int axis, const Dims& shape,
   const Indexing indexing(call, index, axis, shape, true);
   LayoutBuilder builder(call, shape, index_layout.block_size);
   builder.clear();
-  call.for_each(StoredRun::count(indexing.problem.index, 0),
+  call.for_each(MarkIndexed::Run::count(indexing.problem.index, 0),
                 MarkIndexed{builder.index().rows, indexing.problem});
   indexing.throw_if_out_of_range();
   return builder.finish();

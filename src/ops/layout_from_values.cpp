@@ -13,7 +13,7 @@ void mark_nonzero(const Call& call, const LayoutBuilder& builder, const BlockVie
   const DType dtype = x.values.dtype;
   const auto all_bits = static_cast<Word>(~Word{0});
   const Operand operand = make_operand(x, builder.batch_space());
-  call.for_each(StoredRun::count(operand, builder.batch_space().sizes.product()),
+  call.for_each(MarkNonzero<Word>::Square::count(operand, builder.batch_space().sizes.product()),
                 MarkNonzero<Word>{
                     .rows = builder.index().rows,
                     .block_shift = lowest_bit(block_size),

@@ -47,8 +47,9 @@ void sum_floats(const Call& call, const TensorView& from, const TensorView& to, 
   for (int axis = 0; axis < kRank; ++axis) {
     if (kept[axis] != 1) summed[axis] = 1;
   }
-  call.for_each(kept.product(), SumFloats{floats_of(from, kept), floats_of(to, kept),
-                                          offsets_in(from, summed), summed.product(), increases});
+  const SumFloats step{floats_of(from, kept),    floats_of(to, kept), kept.product(),
+                       offsets_in(from, summed), summed.product(),    increases};
+  call.for_each(step.items(), step);
 }
 
 ScoreTerms::ScoreTerms(const Call& call, const AttentionInputs& inputs, AttentionProblem& problem)

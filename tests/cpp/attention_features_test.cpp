@@ -193,6 +193,29 @@ TEST_P(AttentionFeatures, RelativeTerms) {
   check({.dtype = DType::kFloat64, .key_heads = 1, .queries = 40, .dim = 8, .relative = {8, RelativeCase{}}});
 }
 
+// Most steps of a warp then clamp to one end of a table, but for a stray or invalid position here and there.
+TEST_P(AttentionFeatures, RelativeTermsOfOrderedTokens) {
+  for (int i = 0; i < (on_gpu() ? 16 : 2); ++i) {
+    AttentionCase test{.dtype = kFloatTypes[i % 2], .block = 16 << i / 2 % 4, .batches = 2, .heads = 2};
+    test.key_heads = 1;
+    test.queries = 330;
+    test.keys = 410;
+    test.dim = on_gpu() && i >= 8 ? 72 : 8;
+    const bool may_be_invalid = i % 3 == 0;
+    test.relative = {{.positions_batch = {2, 1},
+                      .has_query_valid = may_be_invalid,
+                      .has_key_valid = may_be_invalid,
+                      .step = 1}};
+    if (i % 4 == 1)
+      test.relative.push_back(
+          {.lowest = -90, .highest = 2, .table_batch = {1, 2}, .step = i % 8 == 1 ? 3 : -1});
+    if (i % 5 == 2) test.lengths = {201, 397};
+    if (i % 5 == 3) test.dropout = 0.25;
+    test.causal = i % 7 == 4;
+    check(test);
+  }
+}
+
 TEST_P(AttentionFeatures, TermsOnLongLinesAndInTilesOfSeveralHeads) {
   for (int i = 0; i < (on_gpu() ? 16 : 2); ++i) {
     AttentionCase test{.dtype = kFloatTypes[i % 2], .block = 16 << i / 2 % 4, .batches = 2, .heads = 4};

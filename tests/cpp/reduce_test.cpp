@@ -72,6 +72,22 @@ TEST_P(Reduce, LongLines) {
   check({.shape = {1100, 1100}, .dtype = DType::kBFloat16, .x = {.block = 16, .blocks = arrow}});
 }
 
+// A GPU cuts them into slices. One block row is empty, and one short.
+TEST_P(Reduce, FewVeryLongLines) {
+  const Grid::Rule blocks = [](int64_t matrix, int64_t row, int64_t col) {
+    return matrix == 0 || (row == 0 && col == 5);
+  };
+  for (const int block : {16, 64}) {
+    for (const bool is_tall : {false, true}) {
+      const int64_t lines = block + 3;
+      const int64_t length = device().is_cuda() ? 60003 : 2003;
+      sweep({.shape = {2, is_tall ? length : lines, is_tall ? lines : length},
+             .dtype = any_dtype(),
+             .x = {.block = block, .blocks = blocks}});
+    }
+  }
+}
+
 TEST_P(Reduce, HalfSumsDoNotSaturate) {
   sweep({.shape = {1, 65'536},
          .dtype = DType::kBFloat16,

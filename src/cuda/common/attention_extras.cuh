@@ -66,16 +66,17 @@ class CellExtras {
     if (adds_bias_gradient(p_)) {
       if (A* to = corner<A>(p_.bias.sums)) add_bias_gradient(to, gradients);
     }
-    if constexpr (!kByKeys) add_relative_gradients(gradients);
+    if constexpr (!kByKeys) add_relative_gradients(gradients, low_bits(p_.relative.count));
   }
 
   __device__ static bool adds_bias_gradient(const AttentionProblem& p) {
     return p.bias.wants_gradient && kByKeys == (p.bias.sums.row_stride == 0);
   }
 
-  __device__ __forceinline__ void add_relative_gradients(const A* gradients) const {
+  /// `terms` has a bit for each.
+  __device__ __forceinline__ void add_relative_gradients(const A* gradients, uint32_t terms) const {
 #pragma unroll 1
-    for (int term = 0; term < p_.relative.count; ++term) add_relative_gradient(term, gradients);
+    for (; terms != 0; terms &= terms - 1) add_relative_gradient(lowest_bit(terms), gradients);
   }
 
   /// `corner` is the cell's first element.

@@ -52,8 +52,8 @@ __device__ const T* find_source(const Operand& x, const Patch& patch) {
   return patch.has_inside(x, 0, 0) ? x.locate<const T>(x.matrix(patch.batch), patch.row, patch.col) : nullptr;
 }
 
-/// From an operand that has vector rows or a column stride of 0.
-template <class T>
+/// With `kByVectors`, the operand has vector rows or a column stride of 0.
+template <bool kByVectors, class T>
 __device__ __forceinline__ void load_patch(uint4 (&rows)[Shape<T>::kHeight], const Operand& x,
                                            const T* from) {
   const auto load = [&](const auto& row_at) {
@@ -61,8 +61,16 @@ __device__ __forceinline__ void load_patch(uint4 (&rows)[Shape<T>::kHeight], con
     for (int i = 0; i < Shape<T>::kHeight; ++i)
       rows[i] = row_at(from + i * Shape<T>::kRowStep * x.row_stride);
   };
+  const auto is_aligned = [](const T* row) { return reinterpret_cast<uintptr_t>(row) % kVectorBytes == 0; };
   if (from == nullptr) {
     load([](const T*) { return uint4{}; });
+  } else if (!kByVectors && (x.col_stride != 1 || !is_aligned(from) || !is_aligned(from + x.row_stride))) {
+    load([&](const T* row) {
+      Vector<T> elements;
+#pragma unroll
+      for (int i = 0; i < elements.kSize; ++i) elements.at[i] = row[i * x.col_stride];
+      return bits_as<uint4>(elements);
+    });
   } else if (x.col_stride == 0) {
     load([](const T* row) { return bits_as<uint4>(Vector<T>::all(*row)); });
   } else {
@@ -70,10 +78,9 @@ __device__ __forceinline__ void load_patch(uint4 (&rows)[Shape<T>::kHeight], con
   }
 }
 
-template <class T>
+template <class T, bool kByVectors>
 __global__ void __launch_bounds__(kThreads, 8)
-    combine_kernel(const __grid_constant__ CombineProblem p, const Tiling tiling, bool by_vectors,
-                   const uint4* in_order) {
+    combine_kernel(const __grid_constant__ CombineProblem p, const Tiling tiling, const uint4* in_order) {
   constexpr int kWidth = Shape<T>::kWidth;
   if (global_thread() >= tiling.patches) return;
   // Its values are then on their way during the look-ups.
@@ -83,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, 8)
   const T* x = find_source<T>(p.x, patch);
   const T* y = find_source<T>(p.y, patch);
 
-  if (!by_vectors || !patch.ends_inside<Shape<T>>(p.out)) {
+  if (!patch.ends_inside<Shape<T>>(p.out)) {
 #pragma unroll 1
     for (int i = 0; i < Shape<T>::kHeight * kWidth; ++i) {
       const int down = i / kWidth * Shape<T>::kRowStep;
@@ -100,8 +107,8 @@ __global__ void __launch_bounds__(kThreads, 8)
   }
   uint4 left[Shape<T>::kHeight];
   uint4 right[Shape<T>::kHeight];
-  load_patch(left, p.x, x);
-  load_patch(right, p.y, y);
+  load_patch<kByVectors>(left, p.x, x);
+  load_patch<kByVectors>(right, p.y, y);
   const auto store = [&](Arithmetic arithmetic) {
 #pragma unroll
     for (int i = 0; i < Shape<T>::kHeight; ++i) {
@@ -132,10 +139,12 @@ void combine(const Queue& queue, const CombineProblem& p) {
     };
     const Tiling tiling = tile_output<Shape<T>>(p.out, 0);
     const Operand& sparse = p.x.sparse ? p.x : p.y;
-    launch<combine_kernel<T>>(
-        queue, ceil_div(tiling.patches, kThreads), kThreads, 0, p, tiling,
-        has_vectors(p.x) && has_vectors(p.y),
-        is_read_in_order(sparse, p.out) ? static_cast<const uint4*>(sparse.data) : nullptr);
+    const auto run = [&]<bool kByVectors>() {
+      launch<combine_kernel<T, kByVectors>>(
+          queue, ceil_div(tiling.patches, kThreads), kThreads, 0, p, tiling,
+          is_read_in_order(sparse, p.out) ? static_cast<const uint4*>(sparse.data) : nullptr);
+    };
+    has_vectors(p.x) && has_vectors(p.y) ? run.template operator()<true>() : run.template operator()<false>();
   });
 }
 

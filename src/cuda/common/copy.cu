@@ -106,7 +106,7 @@ void copy(const Queue& queue, const CopyProblem& p) {
           return launch_copy<E, PatchShape<kSide, true>>(queue, p);
       }
     }
-    launch_copy<E, PatchShape<1>>(queue, p);
+    launch_copy<E, PatchShape<1, false, sizeof(E) <= 4 ? kCell : 4>>(queue, p);
   });
 }
 

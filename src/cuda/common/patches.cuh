@@ -1,6 +1,6 @@
 // Element-wise work. The output is cut into tiles (its blocks, if it is sparse) and those into patches of a
 // few rows by one vector. A thread takes one patch, which lies inside one 16 x 16 cell and so needs one
-// look-up in each operand. Neighbouring lanes cover 128 bytes of four rows.
+// look-up in each operand. Neighbouring lanes cover 128 bytes of four rows, or single elements of one.
 #pragma once
 
 #include <bit>
@@ -62,7 +62,7 @@ __device__ Patch find_patch(const Operand& out, const Tiling& tiling, int64_t it
     rest >>= bits;
     return field;
   };
-  const int near_across = min(tiling.across_shift, 3);
+  const int near_across = min(tiling.across_shift, Shape::kWidth == 1 ? 5 : 3);
   const int near_down = min(tiling.down_shift, kNearDownShift);
   uint32_t across = take(near_across);
   uint32_t down = take(near_down);

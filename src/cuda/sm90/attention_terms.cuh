@@ -4,7 +4,7 @@
 
 #include "cuda/common/attention_extras.cuh"
 #include "cuda/common/prefetch.cuh"
-#include "cuda/sm90/attention_consumer.cuh"
+#include "cuda/sm90/attention_far_terms.cuh"
 
 namespace brickwork::cuda::sm90 {
 
@@ -63,6 +63,10 @@ class StepTerms {
     }
 #pragma unroll 1
     for (int term = 0; term < p_.relative.count; ++term) {
+      if (const FarTerm far(consumer_, own_, term); far.is_far()) {
+        far.add(scores, kept);
+        continue;
+      }
 #pragma unroll
       for (int cell = 0; cell < kStepCells; ++cell)
         extras(cell).add_relative(term, scores + cell * kSquareSums, kept >> (cell * kSquareSums));
@@ -78,7 +82,16 @@ class StepTerms {
   /// `gradients` are those of the scores, divided by dropout's factor.
   __device__ __forceinline__ void add_gradients(const Scores& gradients, uint32_t kept) const {
     const bool adds_bias = Extras::adds_bias_gradient(p_);
-    if (!adds_bias && (kByKeys || p_.relative.count == 0)) return;
+    uint32_t near_terms = 0;
+    if constexpr (!kByKeys) {
+#pragma unroll 1
+      for (int term = 0; term < p_.relative.count; ++term) {
+        const FarTerm far(consumer_, own_, term);
+        if (far.is_far()) far.add_gradients(gradients, kept, params_.dropout_factor);
+        near_terms |= far.is_far() ? 0 : 1U << term;
+      }
+    }
+    if (!adds_bias && near_terms == 0) return;
     Scores own;
 #pragma unroll
     for (int i = 0; i < Consumer::kScores; ++i) own[i] = gradients[i];
@@ -93,7 +106,7 @@ class StepTerms {
       for (int i = kSquareSums; i < Consumer::kScores; ++i) own[i - kSquareSums] = own[i];
       if (!consumer_.present().has(cell)) continue;
       if (adds_bias && bias_corner(cell) != ScoreMatrix::kNowhere) add_bias_gradient(cell, square);
-      if constexpr (!kByKeys) extras(cell).add_relative_gradients(square);
+      if constexpr (!kByKeys) extras(cell).add_relative_gradients(square, near_terms);
     }
   }
 

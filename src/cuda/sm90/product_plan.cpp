@@ -24,6 +24,12 @@ bool fits_coordinates(const Operand& operand) {
 }
 
 bool wide_side_is_b(const ProductProblem& p) {
+  const auto [shorter, longer] = std::minmax(p.out.rows, p.out.cols);
+  // Along the short side of a slender output there is too little to gather.
+  if (p.out.sparse && is_full(p.a) && is_full(p.b) && shorter < kPanelWide && longer >= 4 * shorter &&
+      density(p.out) < (p.out.block_size() > kSlice ? 0.5 : 0.15)) {
+    return p.out.cols == longer;
+  }
   if (p.a.sparse && p.b.sparse) return density(p.b) >= density(p.a);
   if (p.a.sparse || p.b.sparse) return p.a.sparse;
   // Gathered pieces load as whole lines only if the inner axis is contiguous.
@@ -91,6 +97,17 @@ bool is_tiny(const ProductProblem& p, int multiprocessors) {
          2 * elements <= double{kMaxNarrow} * kMaxNarrow * multiprocessors && density(p.out) <= 0.25;
 }
 
+/// Whether the sm80 kernel's warps are faster at a sparse output. Gathering pays for each line, even an empty
+/// one, and for each small block of a factor.
+bool is_too_scattered(const ProductProblem& p) {
+  const int block = p.out.block_size();
+  const double share = density(p.out);
+  if (block > kSlice && block < kMaxNarrow && share * static_cast<double>(p.out.rows) < 12) return true;
+  if (block >= kUnit || !p.b.sparse) return false;
+  if (is_full(p.b)) return share < (block == kSlice ? 0.07 : 0.05);
+  return share * density(p.b) < (block == kSlice ? 0.07 : 0.01);
+}
+
 /// Takes fewer lines to a tile where that fills the last round.
 ProductPlan as_lines(ProductPlan plan, const ProductProblem& p, int multiprocessors) {
   // Streaming the wide side takes as long as so many lines.
@@ -151,6 +168,7 @@ std::optional<ProductPlan> choose_tiles(ProductPlan plan, const ProductProblem& 
         std::bit_ceil(static_cast<uint32_t>(clamped<int64_t>(p.out.cols, kSlice, kMaxNarrow))));
   } else if (block < kMaxNarrow && is_full(p.a)) {
     if (block < kUnit && p.a.rows <= kUnit / 2 && (block > kSlice || density(p.b) < 0.3)) return {};
+    if (block == kSlice && p.a.rows <= kStripWide && density(p.b) < 0.04) return {};
     ProductPlan strips = as_strips(plan);
     if (suits_lines(p) && p.a.rows > kUnit / 2) strips = as_lines(strips, p, multiprocessors);
     if (density(p.b) >= strip_density(p) && fills_a_round(p, strips, multiprocessors)) return strips;
@@ -252,8 +270,9 @@ std::optional<ProductPlans> plan_product(const ProductProblem& problem, const De
 
   const bool transposed = wide_side_is_b(problem);
   const ProductProblem p = transposed ? problem.transposed() : problem;
-  const auto regions = plan_regions({.transposed = transposed}, p, device.multiprocessors);
   const bool gathers = p.out.sparse && density(p.out) < covering_density(p);
+  if (gathers && is_too_scattered(p)) return {};
+  const auto regions = plan_regions({.transposed = transposed}, p, device.multiprocessors);
   const auto plan =
       regions ? regions->plan : choose_tiles({.transposed = transposed}, p, device.multiprocessors, gathers);
   if (!plan || count_tiles(p, *plan) > kMaxCoordinate) return {};

@@ -186,8 +186,10 @@ class BothPasses {
                                std::vector<int64_t>& valid, std::optional<TensorView>& valid_view) {
       const Dims shape = {form.positions_batch[0], form.positions_batch[1], tokens};
       for (int64_t i = 0; i < shape.product(); ++i) {
-        positions.push_back(random_.below(2 * (form.highest - form.lowest) + 3) - 7);
-        valid.push_back(!has_valid || random_.chance(0.7) ? 1 : 0);
+        const bool counts = form.step != 0 && !random_.chance(0.004);
+        positions.push_back(counts ? i % tokens * form.step
+                                   : random_.below(2 * (form.highest - form.lowest) + 3) - 7);
+        valid.push_back(!has_valid || random_.chance(form.step != 0 ? 0.996 : 0.7) ? 1 : 0);
       }
       if (has_valid) valid_view = integers(valid, shape, DType::kBool);
       return integers(positions, shape, form.positions_dtype);
@@ -236,7 +238,7 @@ void print_extras(std::ostream& out, const AttentionCase& test) {
   }
   for (const RelativeCase& term : test.relative) {
     out << ", relative " << term.lowest << " to " << term.highest << " table " << term.table_batch << ' '
-        << term.positions_dtype << " positions " << term.positions_batch
+        << term.positions_dtype << " positions " << term.positions_batch << " in steps of " << term.step
         << (term.has_query_valid ? " query_valid" : "") << (term.has_key_valid ? " key_valid" : "");
   }
   if (test.scale) out << ", scale " << *test.scale;

@@ -30,6 +30,8 @@ struct RelativeCase {
   DType positions_dtype = DType::kInt64;
   bool has_query_valid = false;
   bool has_key_valid = false;
+  /// Positions count the tokens in steps of this, and next to all are valid. With 0 they are random.
+  int64_t step = 0;
 };
 
 struct AttentionCase {
