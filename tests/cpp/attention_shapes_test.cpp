@@ -220,6 +220,9 @@ TEST_P(AttentionShapes, HalvedColumns) {
     test.causal = random.chance(0.4);
     if (random.chance(0.3)) test.pairs = scattered_pairs(test.block);
     if (random.chance(0.4)) test.lengths = {37, 201};
+    if (i % 7 == 1) test.dropout = 0.25;
+    if (i % 7 == 2) test.bias = BiasCase{{i % 2 == 0 ? 1 : test.queries, *test.keys}};
+    if (i % 7 == 3) test.relative = {{.step = i % 2}};
     test.tokens_first = random.chance(0.3);
     test.has_grad_lse = random.chance(0.5);
     check(test);

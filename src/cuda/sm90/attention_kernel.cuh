@@ -81,10 +81,8 @@ void launch_attention(const Queue& queue, Pass pass, const AttentionParams& para
   using T = HalfType<kDType>;
   with_pass(pass, [&]<Pass kPass>() {
     using Plain = AttentionConfig<T, kDim, kPass, false>;
-    if constexpr (!Plain::kIsHalved) {
-      if (has_extras(params.problem))
-        return launch_kernel<AttentionConfig<T, kDim, kPass, true>>(queue, params);
-    }
+    if (has_extras(params.problem))
+      return launch_kernel<AttentionConfig<T, kDim, kPass, true>>(queue, params);
     if constexpr (kPass == Pass::kForward && kDim == kSummedDim) {
       if (params.schedules[kBandedCourse].teams != 0) return launch_kernel<Plain, true>(queue, params);
     }

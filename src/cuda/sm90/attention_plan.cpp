@@ -126,7 +126,7 @@ bool can_attend(const Queue& queue, const AttentionProblem& p) {
   return element_size(p.dtype) == kElementBytes && lesser(p.dim, p.value_dim) > 0 &&
          greater(p.dim, p.value_dim) <= kMaxDim && p.keys > 0 && tiles < kMaxTiles &&
          p.scale > 1 / kScaleBound && p.scale < kScaleBound && p.dropout.factor != 0 &&
-         !(is_halved(p) && has_extras(p)) && can_add_bias(queue, p);
+         can_add_bias(queue, p);
 }
 
 bool suits_one_pass(const Queue& queue, const AttentionProblem& p) {

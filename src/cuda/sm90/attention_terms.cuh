@@ -81,6 +81,8 @@ class StepTerms {
 
   /// `gradients` are those of the scores, divided by dropout's factor.
   __device__ __forceinline__ void add_gradients(const Scores& gradients, uint32_t kept) const {
+    // Both halves of the columns have found the same gradients.
+    if (consumer_.first_column() != 0) return;
     const bool adds_bias = Extras::adds_bias_gradient(p_);
     uint32_t near_terms = 0;
     if constexpr (!kByKeys) {
@@ -124,7 +126,7 @@ class StepTerms {
   __device__ static bool in_pairs(const ScoreMatrix& matrix) { return !kByKeys && matrix.has_pairs; }
 
   __device__ uint32_t bias_corner(int cell) const {
-    return consumer_.channels.attachment(consumer_.group).bias_corners[consumer_.cell * kStepCells + cell];
+    return consumer_.channels.attachment(consumer_.owner).bias_corners[consumer_.cell * kStepCells + cell];
   }
 
   /// From the corner of a cell.
