@@ -144,7 +144,13 @@ TEST_P(AttentionShapes, EveryHalfKernel) {
     for (const int64_t dim : sweep<int64_t>({24}, {72, 200})) {
       check({.dtype = dtype, .block = 32, .heads = 1, .queries = 3, .keys = 300, .dim = dim});
       check({.dtype = dtype, .block = 32, .heads = 1, .queries = 200, .dim = dim, .causal = true});
-      check({.dtype = dtype, .block = 32, .heads = 1, .queries = 100, .dim = dim, .dropout = 0.25});
+      check({.dtype = dtype,
+             .block = 32,
+             .heads = 1,
+             .queries = 100,
+             .dim = dim,
+             .relative = {{.step = 1}},
+             .dropout = 0.25});
       for (const bool deterministic : {false, true}) {
         check({.dtype = dtype,
                .block = 128,

@@ -67,9 +67,9 @@ class StepTerms {
         far.add(scores, kept);
         continue;
       }
-#pragma unroll
-      for (int cell = 0; cell < kStepCells; ++cell)
-        extras(cell).add_relative(term, scores + cell * kSquareSums, kept >> (cell * kSquareSums));
+      for_each_cell(scores, [&](int cell, float* square) {
+        extras(cell).add_relative(term, square, kept >> (cell * kSquareSums));
+      });
     }
     // Rounding towards 0 stops a huge term at the largest float, so it stays finite and is noticed.
     constexpr float kMagnifier = 0x1p68F;
@@ -97,22 +97,35 @@ class StepTerms {
     Scores own;
 #pragma unroll
     for (int i = 0; i < Consumer::kScores; ++i) own[i] = gradients[i];
-    // One cell at a time, which keeps the code short. The next then moves to the front.
-#pragma unroll 1
-    for (int cell = 0; cell < kStepCells; ++cell, kept >>= kSquareSums) {
-      float square[kSquareSums];
+    for_each_cell(own, [&](int cell, float* square) {
+      if (!consumer_.present().has(cell)) return;
 #pragma unroll
       for (int i = 0; i < kSquareSums; ++i)
-        square[i] = (kept >> i & 1U) != 0 ? own[i] * params_.dropout_factor : 0;
-#pragma unroll
-      for (int i = kSquareSums; i < Consumer::kScores; ++i) own[i - kSquareSums] = own[i];
-      if (!consumer_.present().has(cell)) continue;
+        square[i] = (kept >> (cell * kSquareSums + i) & 1U) != 0 ? square[i] * params_.dropout_factor : 0;
       if (adds_bias && bias_corner(cell) != ScoreMatrix::kNowhere) add_bias_gradient(cell, square);
       if constexpr (!kByKeys) extras(cell).add_relative_gradients(square, near_terms);
-    }
+    });
   }
 
  private:
+  /// Calls `visit(cell, its scores)` in a loop that stays one, which saves code and registers. The cells take
+  /// turns at the front.
+  template <class Visit>
+  __device__ __forceinline__ static void for_each_cell(Scores& scores, const Visit& visit) {
+    constexpr int kOthers = Consumer::kScores - kSquareSums;
+#pragma unroll 1
+    for (int cell = 0; cell < kStepCells; ++cell) {
+      float square[kSquareSums];
+#pragma unroll
+      for (int i = 0; i < kSquareSums; ++i) square[i] = scores[i];
+      visit(cell, square);
+#pragma unroll
+      for (int i = 0; i < kOthers; ++i) scores[i] = scores[i + kSquareSums];
+#pragma unroll
+      for (int i = 0; i < kSquareSums; ++i) scores[kOthers + i] = square[i];
+    }
+  }
+
   __device__ int32_t query(int cell) const {
     return kByKeys ? consumer_.channels.message().tokens[cell] : own_.first_token;
   }
