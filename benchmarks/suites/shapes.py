@@ -50,10 +50,10 @@ def _attentions(setting: Setting) -> Iterator[tuple[str, Attention]]:
     yield f"256 queries, {long} keys", replace(standard, queries=256, keys=long)
     yield f"{short} tokens", replace(standard, queries=short, keys=short)
     yield "head dimension 256", replace(standard, dim=256)
-    yield (
-        "float32, 4 heads of dimension 64",
-        replace(standard, dtype=torch.float32, heads=4, key_heads=4, dim=64),
-    )
+    single = replace(standard, dtype=torch.float32, heads=4, key_heads=4, dim=64)
+    yield "float32, 4 heads of dimension 64", single
+    yield "float32, global rows and columns", replace(single, kind="arrow", density=0.03)
+    yield f"float32, 16 queries, {long} keys", replace(single, queries=16, keys=long)
 
 
 def rows(setting: Setting) -> Iterator[Row]:

@@ -116,7 +116,7 @@ struct RelativeScores {
       const auto distance =
           static_cast<int64_t>(static_cast<uint64_t>(query_position) - static_cast<uint64_t>(key_position));
       const int32_t found = first_column + static_cast<int32_t>(clamped(distance, lowest, highest) - lowest);
-      return (query_position == kInvalid) | (key_position == kInvalid) ? -1 : found;
+      return ((query_position == kInvalid) | (key_position == kInvalid)) ? -1 : found;
     }
   };
 

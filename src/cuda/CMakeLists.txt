@@ -20,7 +20,7 @@ function(brickwork_instance list name header declaration)
   set(${list} ${${list}} ${path} PARENT_SCOPE)
 endfunction()
 
-file(GLOB portable_sources CONFIGURE_DEPENDS *.cpp common/*.cpp common/*.cu sm80/*.cpp)
+file(GLOB portable_sources CONFIGURE_DEPENDS *.cpp common/*.cpp common/*.cu sm80/*.cpp sm80/*.cu)
 foreach(math Float16 BFloat16 Tf32 Float32 Float64)
   brickwork_instance(portable_sources sm80_product_${math} cuda/sm80/product_kernel.cuh
     "void sm80::launch_product<sm80::Precision::k${math}>(const Queue&, const sm80::ProductParams&)")

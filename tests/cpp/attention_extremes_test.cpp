@@ -146,6 +146,28 @@ TEST_P(AttentionExtremes, NaNAndHugeScoresInLongRowsOfLargeBlocks) {
   }
 }
 
+// On a GPU, some parts of these rows have no weight, and some have NaN.
+TEST_P(AttentionExtremes, NaNAndHugeScoresInRowsThatAreCut) {
+  AttentionCase test{.block = 32, .heads = 1, .queries = 64, .keys = 1280, .dim = 8};
+  test.blocks = [](int64_t, int64_t row, int64_t col) { return row == 1 || col < 30; };
+  for (const Input poisoned : {Input::kK, Input::kV}) {
+    test.value = [=](Input input, const Place& place, double drawn) {
+      return input == poisoned && place.row >= 960 ? kNaN : drawn;
+    };
+    check(test);
+  }
+  test.scale = 1;
+  test.value = huge_scores(-512);
+  check(test);
+  test.bias = {test.scores_shape()};
+  for (const double bias : {-1e9, double{std::numeric_limits<float>::lowest()}, -kInfinity}) {
+    test.value = [=](Input input, const Place& place, double drawn) {
+      return input == Input::kBias && (place.col < 700 || place.row % 5 == 1) ? bias : drawn;
+    };
+    check(test);
+  }
+}
+
 // NaN makes the Hopper tier compute a pass again, after it has added to these gradients.
 TEST_P(AttentionExtremes, NaNInOneHeadLeavesTheOthersGradientsOfTermsRight) {
   for (const bool has_bias : {false, true}) {

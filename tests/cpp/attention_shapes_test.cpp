@@ -417,6 +417,45 @@ TEST_P(AttentionShapes, GlobalTokens) {
   }
 }
 
+// The sm80 kernel cuts lines from 1024 tokens on in float32, and from 4096 in half types.
+TEST_P(AttentionShapes, EveryKernelForCutLines) {
+  for (const DType dtype : sweep<DType>({DType::kFloat32}, {kHalf, kBFloat})) {
+    const int64_t tokens = dtype == DType::kFloat32 ? 1100 : 4200;
+    AttentionCase test{.dtype = dtype, .heads = 1, .queries = 19, .keys = tokens, .dim = 5};
+    check(test);
+    std::swap(test.queries, *test.keys);
+    check(test);
+  }
+}
+
+TEST_P(AttentionShapes, CutLinesInFloat32) {
+  for (int i = 0; i < (on_gpu() ? 30 : 1); ++i) {
+    AttentionCase test{.allow_tf32 = i % 5 == 4, .block = any_of(kBlocks, random), .batches = 2};
+    test.key_heads = 1 + random.below(2);
+    test.mask_batch = {2, 1 + random.below(2)};
+    test.queries = i % 3 == 0 ? 1 + random.below(100) : 1100 + random.below(300);
+    test.keys = i % 3 == 1 ? 1 + random.below(100) : 1100 + random.below(300);
+    test.dim = i % 3 == 2 ? 9 : any_of(std::array{7, 64, 134, 300}, random);
+    test.value_dim = i % 3 == 2 ? 14 : any_of(std::array{2, 64, 257}, random);
+    if (i % 3 == 2) {
+      test.blocks = [](int64_t matrix, int64_t row, int64_t col) {
+        return row == col || row == 1 + matrix || col == 2;
+      };
+    }
+    test.causal = random.chance(0.3);
+    if (random.chance(0.3)) test.pairs = scattered_pairs(test.block);
+    if (random.chance(0.3)) test.lengths = {37, 1050};
+    if (i % 7 == 1) test.dropout = 0.25;
+    if (i % 7 == 2) test.bias = BiasCase{{i % 2 == 0 ? 1 : test.queries, *test.keys}};
+    if (i % 7 == 3) test.relative = {{.step = i % 2}};
+    test.deterministic = i % 7 == 2 && i > 14;
+    test.tokens_first = random.chance(0.3);
+    test.has_grad_lse = random.chance(0.5);
+    check(test);
+    if (i % 7 != 2 || test.deterministic) check_same_bits(test, test);
+  }
+}
+
 // Every tile is long, so that the parts compete for scratch.
 TEST_P(AttentionShapes, LongLinesOfUnequalLength) {
   for (const int block : sweep<int>({64}, {16, 128})) {

@@ -1,6 +1,7 @@
 """What each rank of test_distributed.py runs. Every rank also computes the one-process result, to compare."""
 
 import copy
+import os
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -210,3 +211,5 @@ def main(folder, backend, device, rank, ranks, *names):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # FSDP's mesh keeps gloo's threads alive, and one that frees a tensor while Python shuts down aborts.
+    os._exit(0)

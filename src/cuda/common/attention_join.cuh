@@ -7,6 +7,12 @@
 
 namespace brickwork::cuda {
 
+/// Half types need no more than the fast functions give.
+template <class T>
+__device__ __forceinline__ float exp_for(float x) {
+  return sizeof(T) == 2 ? __expf(x) : expf(x);
+}
+
 /// One vector of one row, summed over parts.
 template <class T>
 struct JoinedVector {
@@ -46,8 +52,8 @@ struct JoinedVector {
     float weight = 1;
     if constexpr (kIsSoftmax) {
       const float top = statistics.y == -INFINITY ? shift : fmaxf(shift, statistics.x);
-      fading = __expf(shift - top);
-      weight = __expf(statistics.x - top + statistics.y);
+      fading = exp_for<T>(shift - top);
+      weight = exp_for<T>(statistics.x - top + statistics.y);
       shift = top;
       total = total * fading + weight;
     }
@@ -89,8 +95,9 @@ __device__ __forceinline__ void join_parts(const AttentionProblem& p, const Tile
 #pragma unroll
       for (float& sum : joined.sums) sum *= factor;
       if (column == 0) {
+        const float log_sum = sizeof(T) == 2 ? __logf(joined.total) : logf(joined.total);
         write_statistics<float>(p, tile.batch, tile.head + head, tile.first_token + token,
-                                {joined.total == 0 ? 0 : joined.shift, __logf(joined.total)});
+                                {joined.total == 0 ? 0 : joined.shift, log_sum});
       }
     }
     *reinterpret_cast<uint4*>(result_of(p, kPass, result)

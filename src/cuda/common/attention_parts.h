@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/common/attention_tiles.h"
+#include "cuda/common/carver.h"
 
 namespace brickwork::cuda {
 
@@ -39,7 +40,24 @@ struct TileParts {
     return {number / even_parts, static_cast<std::int16_t>(number),
             static_cast<std::uint8_t>(number % even_parts), static_cast<std::uint8_t>(even_parts)};
   }
+
+  void carve_slots(Carver& carver, const AttentionProblem& p, Pass pass, int64_t slots) {
+    constexpr int kAlignment = 16;
+    const int bytes = element_size(p.dtype);
+    const int64_t rows = slots * grid.rows();
+    const int64_t pitch = round_up(greater(p.dim, p.value_dim), kAlignment / bytes);
+    for (int result = 0; result < count_results(pass); ++result)
+      results[result] = {carver.take<char>(rows * pitch * bytes), grid.rows() * pitch, 0, pitch};
+    if (pass == Pass::kForward) statistics = carver.take<RowStatistics<float>>(rows);
+  }
 };
+
+/// The most that a tile streams. It is 0 if the pass adds many pairs of a tile to one number in memory, in an
+/// order that parts would not keep.
+inline int64_t tokens_to_cut(const AttentionProblem& p, Pass pass) {
+  if (pass != Pass::kKeyGradients) return pass == Pass::kQueryGradient && p.relative.count > 0 ? 0 : p.keys;
+  return p.bias.wants_gradient && p.bias.sums.row_stride == 0 ? 0 : int64_t{p.queries} * p.group();
+}
 
 /// What a pass of the Hopper kernels leaves to the general kernel that is queued behind it.
 struct PassSequel {

@@ -51,10 +51,55 @@ AttentionParams make_params(const Queue& queue, const AttentionProblem& p, Pass 
           .sequel = sequel};
 }
 
-void run(const Queue& queue, Pass pass, const AttentionParams& params) {
+/// Follows the shapes alone, so that results are the same for a layout whose blocks were not counted.
+TileCuts plan_cuts(const Queue& queue, Pass pass, const AttentionParams& params) {
+  // What registers allow.
+  constexpr int kMostResident = 2;
+  constexpr int64_t kMostScratch = 12 << 20;
+  // Shorter tiles would not make up for the two launches.
+  constexpr int kFewestParts = 8;
+  const AttentionProblem& p = params.problem;
+  const int bytes = element_size(p.dtype);
+  const int shortest_part = bytes == 2 ? 512 : 128;
+  const int64_t longest = tokens_to_cut(p, pass);
+  if (p.dtype == DType::kFloat64 || longest < int64_t{kFewestParts} * shortest_part) return {};
+  const DeviceFacts& device = device_facts(queue.device.index);
+  const int resident =
+      device.multiprocessors * lesser(device.shared_bytes_per_block / params.memory.bytes, kMostResident);
+  const int64_t slot_bytes =
+      int64_t{kOwnTokens} * count_results(pass) * (greater(p.dim, p.value_dim) + kCellTokens) * bytes;
+  const auto slots =
+      static_cast<int32_t>(lesser<int64_t>(resident / params.column_runs, kMostScratch / slot_bytes));
+  // Even an empty tile takes as long as a step or two, so among very many no single one matters.
+  if (slots < 2 || params.grid.tiles > lesser<int64_t>(longest / kOwnTokens * slots, INT32_MAX)) return {};
+  return {.slots = slots, .shortest_part = static_cast<float>(shortest_part), .parts = {.grid = params.grid}};
+}
+
+/// Returns the bytes that it has used.
+int64_t carve(void* memory, const AttentionProblem& p, Pass pass, TileCuts& cuts) {
+  Carver carver(memory);
+  cuts.tasks = carver.take<TileTask>(cuts.slots);
+  cuts.lengths = carver.take<float>(cuts.parts.grid.tiles);
+  cuts.parts.cut_count = carver.take<uint32_t>(1);
+  cuts.parts.cut_tiles = carver.take<TileTask>(cuts.slots);
+  cuts.parts.carve_slots(carver, p, pass, cuts.slots);
+  return carver.bytes();
+}
+
+void launch_tiles(const Queue& queue, Pass pass, const AttentionParams& params) {
   if (params.grid.tiles == 0) return;
   with_precision(params.problem.dtype, queue.context.allow_tf32,
                  [&]<Precision kPrecision>() { launch_attention<kPrecision>(queue, pass, params); });
+}
+
+void run(const Queue& queue, Pass pass, AttentionParams params) {
+  if (params.sequel.flag_count == 0 && params.grid.tiles > 0) params.cuts = plan_cuts(queue, pass, params);
+  if (params.cuts.slots == 0) return launch_tiles(queue, pass, params);
+  const Buffer scratch = queue.allocate(carve(nullptr, params.problem, pass, params.cuts));
+  carve(scratch.get(), params.problem, pass, params.cuts);
+  cut_tiles(queue, pass, params);
+  launch_tiles(queue, pass, params);
+  join_cut_tiles(queue, pass, params);
 }
 
 /// Heads that add to one matrix of the bias's gradient get a launch each if their order matters.
@@ -63,11 +108,12 @@ void run_query_gradient(const Queue& queue, AttentionParams params) {
   const bool in_order = queue.context.deterministic && p.bias.wants_gradient;
   const int32_t batch_launches = in_order && p.bias.batches_share_sums ? p.batches : 1;
   const int32_t head_launches = in_order && p.bias.heads_share_sums ? p.heads : 1;
+  if (batch_launches == 1 && head_launches == 1) return run(queue, Pass::kQueryGradient, params);
   params.grid.head_runs /= head_launches;
   params.grid.tiles /= int64_t{batch_launches} * head_launches;
   for (params.first_batch = 0; params.first_batch < batch_launches; ++params.first_batch) {
     for (params.first_head = 0; params.first_head < head_launches; ++params.first_head) {
-      run(queue, Pass::kQueryGradient, params);
+      launch_tiles(queue, Pass::kQueryGradient, params);
     }
   }
 }

@@ -41,6 +41,19 @@ struct AttentionMemory {
   int bytes;
 };
 
+/// Tiles that would outlast the others, cut into parts. The first thread blocks of a pass take one each.
+struct TileCuts {
+  /// 0 if no tile can be cut.
+  int32_t slots = 0;
+  /// In streamed tokens.
+  float shortest_part = 0;
+  TileParts parts;
+  /// For each slot. An unused one has a single part.
+  TileTask* tasks = nullptr;
+  /// For each tile. It ends up negative if that is cut.
+  float* lengths = nullptr;
+};
+
 struct AttentionParams {
   AttentionProblem problem;
   AttentionMemory memory;
@@ -54,7 +67,14 @@ struct AttentionParams {
   void* row_terms = nullptr;
   /// If it has flags, the kernel follows a pass that most likely needs no repair.
   PassSequel sequel;
+  TileCuts cuts;
+
+  BW_HOST_DEVICE int64_t items() const { return (cuts.slots + grid.tiles) * column_runs; }
 };
+
+/// These come before and after a pass with slots.
+void cut_tiles(const Queue& queue, Pass pass, const AttentionParams& params);
+void join_cut_tiles(const Queue& queue, Pass pass, const AttentionParams& params);
 
 template <Precision kPrecision>
 void launch_attention(const Queue& queue, Pass pass, const AttentionParams& params);

@@ -46,8 +46,7 @@ __device__ __forceinline__ void attend_step(const AttentionProblem& p, const Str
 }
 
 template <class Stream>
-__device__ __forceinline__ void attend(const AttentionProblem& p, Stream& stream, const Tile& tile,
-                                       bool is_first_run) {
+__device__ __forceinline__ void attend(const AttentionProblem& p, Stream& stream, bool is_first_run) {
   using A = typename Stream::A;
   constexpr A kLowest = std::numeric_limits<A>::lowest();
   A shifts[2] = {kLowest, kLowest};
@@ -66,14 +65,13 @@ __device__ __forceinline__ void attend(const AttentionProblem& p, Stream& stream
       totals[slot] = totals[slot] * fading[slot] + row_sum(sums[slot]);
       factors[slot] = totals[slot] == 0 ? 0 : static_cast<A>(p.dropout.factor) / totals[slot];
     }
-    stream.store(p.out, 1, out, factors, fading);
+    stream.store(0, out, factors, fading);
   } while (!stream.has_ended());
 #pragma unroll
   for (int slot = 0; slot < 2; ++slot) {
     const int32_t query = stream.own_token() + row_at(slot);
     const RowStatistics<A> statistics{totals[slot] == 0 ? 0 : shifts[slot], log(totals[slot])};
-    if (is_first_run && lane_member() == 0 && query < p.queries)
-      write_statistics(p, tile.batch, tile.head, query, statistics);
+    if (is_first_run && lane_member() == 0 && query < p.queries) stream.store_statistics(query, statistics);
   }
 }
 
@@ -132,7 +130,8 @@ __device__ RowTerms<Accumulator<T>> find_row_terms(const AttentionProblem& p, co
 
 template <class Stream>
 __device__ __forceinline__ void differentiate_queries(const AttentionParams& params, Stream& stream,
-                                                      const Tile& tile, bool is_first_run) {
+                                                      const Tile& tile, bool is_first_run,
+                                                      bool is_first_part) {
   using A = typename Stream::A;
   const AttentionProblem& p = params.problem;
   const int64_t padded_queries = round_up(p.queries, kCellTokens);
@@ -141,7 +140,7 @@ __device__ __forceinline__ void differentiate_queries(const AttentionParams& par
   for (int slot = 0; slot < 2; ++slot) {
     const int32_t query = stream.own_token() + row_at(slot);
     terms[slot] = find_row_terms<typename Stream::T>(p, tile, query, query < stream.range().own_end);
-    if (is_first_run && lane_member() == 0 && query < padded_queries) {
+    if (is_first_run && is_first_part && lane_member() == 0 && query < padded_queries) {
       static_cast<RowTerms<A>*>(
           params.row_terms)[(int64_t{tile.batch} * p.heads + tile.head) * padded_queries + query] =
           terms[slot];
@@ -159,7 +158,7 @@ __device__ __forceinline__ void differentiate_queries(const AttentionParams& par
         stream.accumulate(grad_q, products[1][cell], 0, cell);
       }
     });
-    stream.store(p.grad_q, 0, grad_q, {factor(0), factor(1)});
+    stream.store(0, grad_q, {factor(0), factor(1)});
   } while (!stream.has_ended());
 }
 
@@ -183,8 +182,8 @@ __device__ __forceinline__ void differentiate_keys(const AttentionProblem& p, St
         stream.accumulate(grad_k, products[1][cell], 0, cell);
       }
     });
-    stream.store(p.grad_k, 0, grad_k, {scale, scale});
-    stream.store(p.grad_v, 1, grad_v, {dropout_factor, dropout_factor});
+    stream.store(0, grad_k, {scale, scale});
+    stream.store(1, grad_v, {dropout_factor, dropout_factor});
   } while (!stream.has_ended());
 }
 
@@ -197,16 +196,27 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarpSize)
     if (params.sequel.flag_count > 0 && !follow_up<typename Stream::T, kPass>(params.problem, params.sequel))
       return;
   }
-  for (int64_t item = blockIdx.x; item < params.grid.tiles * params.column_runs; item += gridDim.x) {
-    const int64_t number = item / params.column_runs;
-    const auto run = static_cast<int32_t>(item - number * params.column_runs);
+  const TileCuts& cuts = params.cuts;
+  for (int64_t item = blockIdx.x; item < params.items(); item += gridDim.x) {
+    const auto run = static_cast<int32_t>(item % params.column_runs);
+    int64_t number = item / params.column_runs - cuts.slots;
     // Under a causal mask this starts with each head's longest tiles.
-    Tile tile = params.grid.at(Stream::kByKeys ? number : params.grid.tiles - 1 - number);
+    if (!Stream::kByKeys && number >= 0) number = params.grid.tiles - 1 - number;
+    TileTask task{};
+    if (Stream::kMayBeCut && number < 0) {
+      task = cuts.tasks[number + cuts.slots];
+      if (task.parts == 1) continue;
+      number = task.tile;
+    } else if (cuts.slots > 0 && cuts.lengths[number] < 0) {
+      continue;
+    }
+    Tile tile = params.grid.at(number);
     tile.batch += params.first_batch;
     tile.head += params.first_head;
-    Stream stream(params, shared, tile, run * Stream::kSquares * kSquare);
-    if constexpr (kPass == Pass::kForward) attend(params.problem, stream, tile, run == 0);
-    if constexpr (kPass == Pass::kQueryGradient) differentiate_queries(params, stream, tile, run == 0);
+    Stream stream(params, shared, tile, task, run * Stream::kSquares * kSquare);
+    if constexpr (kPass == Pass::kForward) attend(params.problem, stream, run == 0);
+    if constexpr (kPass == Pass::kQueryGradient)
+      differentiate_queries(params, stream, tile, run == 0, task.part == 0);
     if constexpr (kPass == Pass::kKeyGradients) differentiate_keys(params.problem, stream, run == 0);
   }
 }
@@ -214,13 +224,12 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarpSize)
 template <Precision kPrecision>
 void launch_attention(const Queue& queue, Pass pass, const AttentionParams& params) {
   const DeviceFacts& facts = device_facts(queue.device.index);
-  const int64_t items = params.grid.tiles * params.column_runs;
   with_pass(pass, [&]<Pass kPass>() {
     constexpr auto kKernel = attention_kernel<kPrecision, kPass>;
     constexpr int kThreads = kAttentionWarps * kWarpSize;
     allow_shared_memory<kKernel>(queue, facts.shared_bytes_per_block);
     if (params.sequel.flag_count == 0) {
-      launch<kKernel>(queue, lesser(items, kMaxThreadBlocks), kThreads, params.memory.bytes, params);
+      launch<kKernel>(queue, lesser(params.items(), kMaxThreadBlocks), kThreads, params.memory.bytes, params);
     } else {
       // It will most likely do little, so it is small enough to start before all multiprocessors are free.
       launch_early<kKernel>(queue, 3 * facts.multiprocessors / 2, kThreads, params.memory.bytes, params);

@@ -6,6 +6,7 @@
 
 #include "cuda/common/async_copy.cuh"
 #include "cuda/common/attention_extras.cuh"
+#include "cuda/common/attention_lengths.cuh"
 #include "cuda/sm80/attention.h"
 #include "cuda/sm80/warp_math.cuh"
 
@@ -41,15 +42,18 @@ class AttentionStream {
   /// In exact float32 one chain of thousands of like terms would drift. So a tile runs in legs, whose sums
   /// meet in the result's memory.
   static constexpr bool kHasLegs = kPrecision == Precision::kFloat32;
+  static constexpr bool kMayBeCut = kPrecision != Precision::kFloat64;
 
-  __device__ AttentionStream(const AttentionParams& params, char* shared, const Tile& tile, int first_column)
+  __device__ AttentionStream(const AttentionParams& params, char* shared, const Tile& tile,
+                             const TileTask& task, int first_column)
       : p_(params.problem),
         params_(params),
         memory_(params.memory),
         shared_(shared),
         tile_(tile),
         first_column_(first_column),
-        walker_(p_, tile, TileRange<kByKeys>(p_, tile, kOwnTokens)) {}
+        slot_(task.slot),
+        walker_(p_, tile, range_of(p_, tile, task)) {}
 
   __device__ static int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
   __device__ int32_t own_token() const { return tile_.first_token + warp() * kCellTokens; }
@@ -146,22 +150,36 @@ class AttentionStream {
     }
   }
 
+  __device__ __forceinline__ void store_statistics(int32_t query, const RowStatistics<A>& statistics) const {
+    if constexpr (kMayBeCut) {
+      if (is_part()) {
+        params_.cuts.parts.statistics[slot_ * kOwnTokens + query - tile_.first_token] = statistics;
+        return;
+      }
+    }
+    write_statistics(p_, tile_.batch, tile_.head, query, statistics);
+  }
+
   /// Adds a leg's sums to what earlier legs have left of this warp's rows, which counts `fading` times. The
   /// last leg multiplies each row by its factor.
-  __device__ __forceinline__ void store(const HeadTensor& to, int side, Sums& sums, const A (&factors)[2],
+  __device__ __forceinline__ void store(int result, Sums& sums, const A (&factors)[2],
                                         const A (&fading)[2] = {1, 1}) const {
+    const HeadTensor& to = is_part() ? params_.cuts.parts.results[result] : result_of(p_, kPass, result);
+    // Parts are joined in whole vectors.
+    const int32_t columns = ((result_width(p_, kPass, result) + kWidth - 1) & -kWidth) - first_column_;
 #pragma unroll
     for (int slot = 0; slot < 2; ++slot) {
       const int32_t token = own_token() + row_at(slot);
       if (token >= (kByKeys ? p_.keys : p_.queries)) continue;
-      T* row = to.at<T>(tile_.batch, tile_.head, token, first_column_ + col_at(0));
+      T* row = to.at<T>(is_part() ? slot_ : tile_.batch, tile_.head,
+                        is_part() ? token - tile_.first_token : token, first_column_ + col_at(0));
       const A factor = has_ended() ? factors[slot] : 1;
       // Padding may have met NaN in the cell that it shares with live tokens.
       const bool is_zero = token >= range().own_end || (kPass == Pass::kForward && factor == 0);
       const auto for_each_pair = [&](const auto& visit) {
 #pragma unroll
         for (int half = 0; half < 2 * kSquares; ++half) {
-          if (first_column_ + col_at(0) + half * 8 < width(side)) {
+          if (col_at(0) + half * 8 < columns) {
             visit(sums[half / 2] + half % 2 * 4 + slot * 2,
                   reinterpret_cast<Vector<T, 2>&>(row[to.column_offset(half * 8)]));
           }
@@ -195,6 +213,15 @@ class AttentionStream {
     int32_t head;
     int32_t source;
   };
+
+  __device__ __forceinline__ static TileRange<kByKeys> range_of(const AttentionProblem& p, const Tile& tile,
+                                                                const TileTask& task) {
+    TileRange<kByKeys> range(p, tile, kOwnTokens);
+    if (task.parts > 1) range.narrow(p, longest_line(p, tile, range), task.part, task.parts);
+    return range;
+  }
+
+  __device__ bool is_part() const { return slot_ != TileTask::kWhole; }
 
   __device__ __forceinline__ Step latest_step() const {
     const StreamedCell& cell = walker_.cell();
@@ -335,6 +362,7 @@ class AttentionStream {
   char* shared_;
   Tile tile_;
   int32_t first_column_;
+  int32_t slot_;
   StepWalker<kByKeys, kCells> walker_;
   Step step_{};
   uint32_t kept_ = 0;

@@ -52,8 +52,8 @@ int count_slices(const WarpProductParams& params, double steps, const DeviceFact
   const int64_t blocks_each = lesser(kResidentWarps / params.parts,
                                      device.shared_bytes_per_block / (params.parts * params.warp_bytes));
   const double own_steps = steps / params.parts;
-  const double slices = std::floor(lesser(
-      static_cast<double>(blocks_each * device.multiprocessors / params.tiles), own_steps / kFewestSteps));
+  const int64_t room = blocks_each * device.multiprocessors / params.tiles;
+  const double slices = lesser(static_cast<double>(room), std::floor(own_steps / kFewestSteps));
   return slices > 1 && own_steps - own_steps / slices > kJoiningSteps ? static_cast<int>(slices) : 1;
 }
 

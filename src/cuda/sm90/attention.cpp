@@ -2,7 +2,6 @@
 #include "cuda/sm90/attention.h"
 
 #include <numbers>
-#include <utility>
 
 #include "cuda/common/runtime.h"
 #include "cuda/sm90/attention_params.h"
@@ -24,26 +23,6 @@ ScoreMatrix score_matrix(const AttentionProblem& p, const Operand& operand, int 
           .col_stride = static_cast<uint32_t>(operand.col_stride),
           .has_pairs = operand.col_stride == 1 && (first | starts | operand.row_stride) % 2 == 0};
 }
-
-/// Hands out pieces of one allocation, as each costs microseconds. Without memory it only adds up their
-/// sizes.
-class Carver {
- public:
-  explicit Carver(void* memory) : memory_(static_cast<char*>(memory)) {}
-
-  template <class T>
-  T* take(int64_t count) {
-    constexpr int kCacheLineBytes = 128;
-    const int64_t offset = std::exchange(bytes_, bytes_ + round_up(count * sizeof(T), kCacheLineBytes));
-    return memory_ == nullptr ? nullptr : reinterpret_cast<T*>(memory_ + offset);
-  }
-
-  int64_t bytes() const { return bytes_; }
-
- private:
-  char* memory_;
-  int64_t bytes_ = 0;
-};
 
 /// The passes of one direction, and their scratch.
 class Launcher {
@@ -123,15 +102,10 @@ class Launcher {
   }
 
   void carve_parts(Carver& carver, Pass pass, TileSchedule& schedule) const {
-    constexpr int kVectorElements = 8;
     TileParts& parts = schedule.parts;
     if (!schedule.cuts && parts.even_parts == 1) return;
-    const int64_t rows =
-        (schedule.cuts ? schedule.workers() : parts.grid.tiles * parts.even_parts) * parts.grid.rows();
-    const int64_t pitch = round_up(greater(p_.dim, p_.value_dim), kVectorElements);
-    for (int result = 0; result < count_results(pass); ++result)
-      parts.results[result] = {carver.take<uint16_t>(rows * pitch), parts.grid.rows() * pitch, 0, pitch};
-    if (pass == Pass::kForward) parts.statistics = carver.take<RowStatistics<float>>(rows);
+    parts.carve_slots(carver, p_, pass,
+                      schedule.cuts ? schedule.workers() : parts.grid.tiles * parts.even_parts);
   }
 
   AttentionParams params_of(Pass pass) const {

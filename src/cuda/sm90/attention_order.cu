@@ -1,7 +1,7 @@
 // Cuts long attention tiles, and sorts the tasks by the latest time at which each should start.
-#include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
+#include "cuda/common/block_sum.cuh"
 #include "cuda/common/early_launch.cuh"
 #include "cuda/sm90/attention_survey.cuh"
 #include "cuda/sm90/attention_tasks.cuh"
@@ -11,42 +11,10 @@ namespace {
 
 /// Also the number of buckets.
 constexpr int kThreads = 1024;
-/// What a task costs beside its steps, in streamed tokens.
-constexpr float kTaskOverhead = 64;
 /// Of the mean length.
 constexpr float kFillerShare = 0.7F;
 /// Up to this many keep their lengths in shared memory.
 constexpr int kFewTiles = 8192;
-
-template <bool kByKeys>
-__device__ float measure(const AttentionProblem& p, const TileGrid& grid, uint32_t number) {
-  const Tile tile = grid.at(number);
-  const TileRange<kByKeys> range(p, tile, grid.tile_tokens);
-  if (range.is_empty()) return 0;
-  const int32_t first = range.first_line(p, tile);
-  int32_t blocks = range.entries_of(p, first).count;
-  if (range.lines(p) > 1) {
-#pragma unroll
-    for (int line = 1; line < kStepCells; ++line)
-      blocks = max(blocks, range.entries_of(p, first + min(line, range.lines(p) - 1)).count);
-  }
-  return length_of<kByKeys>(p, blocks);
-}
-
-/// The sum of `term(tile)` over all tiles, in a fixed order, for every thread.
-template <class Term>
-__device__ float sum_over(uint32_t tiles, const Term& term) {
-  using Reduce = cub::BlockReduce<float, kThreads>;
-  __shared__ typename Reduce::TempStorage storage;
-  __shared__ float total;
-  float sum = 0;
-#pragma unroll 1
-  for (uint32_t tile = threadIdx.x; tile < tiles; tile += kThreads) sum += term(tile);
-  sum = Reduce(storage).Sum(sum);
-  if (threadIdx.x == 0) total = sum;
-  __syncthreads();
-  return total;
-}
 
 /// Where tiles are cut and when their tasks start.
 struct Timetable {
@@ -88,12 +56,12 @@ __device__ Timetable make_timetable(const AttentionProblem& p, const TileSchedul
   const TileGrid& grid = schedule.parts.grid;
   Timetable table{static_cast<uint32_t>(grid.tiles), schedule.workers(), 0, whole_length(p, schedule)};
   const auto workers = static_cast<float>(table.workers);
-  const float total = sum_over(table.tiles, [&](uint32_t tile) {
+  const float total = sum_over<kThreads>(table.tiles, [&](uint32_t tile) {
     const float length = by_keys ? measure<true>(p, grid, tile) : measure<false>(p, grid, tile);
     return kTaskOverhead + (lengths[tile] = length);
   });
   table.share = __fdividef(total, workers);
-  const float long_total = sum_over(
+  const float long_total = sum_over<kThreads>(
       table.tiles, [&](uint32_t tile) { return table.outlasts_others(lengths[tile]) ? lengths[tile] : 0; });
   // The second bound keeps the parts within the slots, of which each team has one.
   table.part_length = fmaxf(fmaxf(table.share / 2, __fdividef(long_total, workers + 0.5F)), kShortestPart);
@@ -102,7 +70,7 @@ __device__ Timetable make_timetable(const AttentionProblem& p, const TileSchedul
   const auto tiles = static_cast<float>(table.tiles);
   const float mean = __fdividef(total, tiles);
   table.filler_length = kFillerShare * mean - kTaskOverhead;
-  const float filler_total = sum_over(table.tiles, [&](uint32_t tile) {
+  const float filler_total = sum_over<kThreads>(table.tiles, [&](uint32_t tile) {
     return lengths[tile] < table.filler_length ? kTaskOverhead + lengths[tile] : 0;
   });
   table.first_filler = tiles * (1 - __fdividef(mean * workers / 2, filler_total));

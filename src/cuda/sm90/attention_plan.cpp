@@ -47,12 +47,6 @@ TileGrid choose_tiles(const AttentionProblem& p, Pass pass, int consumers, int m
   return shares ? TileGrid(p, pass, kUnit / heads, 2 * heads) : apart;
 }
 
-/// Whether the pass adds many pairs of a tile to one number in memory, in an order that parts would not keep.
-bool sums_along_tiles(const AttentionProblem& p, Pass pass) {
-  if (pass == Pass::kKeyGradients) return p.bias.wants_gradient && p.bias.sums.row_stride == 0;
-  return pass == Pass::kQueryGradient && p.relative.count > 0;
-}
-
 /// Few tiles are cut evenly, to occupy every team in a single round. Returns 0 if some parts could then take
 /// much longer than others, so that the lengths of the tiles must decide.
 int count_even_parts(const TileGrid& grid, int64_t streamed_tokens, int64_t workers) {
@@ -147,9 +141,7 @@ TileSchedule plan_attention(const AttentionProblem& p, Pass pass, int multiproce
   const int consumers = count_consumers(pass, greater(p.dim, p.value_dim));
   const TileGrid grid = choose_tiles(p, pass, consumers, multiprocessors);
   const int teams = grid.rows() > kUnit || is_halved(p) ? 1 : consumers;
-  // What may be cut.
-  int64_t streamed_tokens = pass == Pass::kKeyGradients ? int64_t{p.queries} * p.group() : p.keys;
-  if (sums_along_tiles(p, pass)) streamed_tokens = 0;
+  const int64_t streamed_tokens = tokens_to_cut(p, pass);
   const int64_t workers = int64_t{multiprocessors} * teams;
   if (const int parts = count_even_parts(grid, streamed_tokens, workers); parts > 0) {
     return {.teams = teams,

@@ -1,17 +1,10 @@
 // What the planners and the kernel that orders tiles must agree on: which tiles are long, and who takes them.
 #pragma once
 
-#include "cuda/common/attention_walk.cuh"
+#include "cuda/common/attention_lengths.cuh"
 #include "cuda/sm90/attention_params.h"
 
 namespace brickwork::cuda::sm90 {
-
-/// The tokens that a tile streams, going by the `blocks` of its longest line.
-template <bool kByKeys>
-__device__ __forceinline__ float length_of(const AttentionProblem& p, int32_t blocks) {
-  return __fmul_rn(static_cast<float>(blocks << p.kept.pattern.kept.block_shift),
-                   static_cast<float>(kByKeys ? p.group() : 1));
-}
 
 /// Tiles up to this length stay whole. It takes one load, so the first round need not wait for the others.
 __device__ __forceinline__ float whole_length(const AttentionProblem& p, const TileSchedule& schedule) {
@@ -28,11 +21,9 @@ __device__ __forceinline__ bool narrow_to_task(const AttentionProblem& p, const 
                                                TileRange<kByKeys>& range) {
   if (range.is_empty() || (task.parts == 1 && !(is_first && schedule.cuts))) return true;
   const float limit = whole_length(p, schedule);
-  const EntryRun own = range.entries_of(p, range.first_line(p, tile) + min(lane_id(), range.lines(p) - 1));
-  const int32_t blocks = __reduce_max_sync(kAllLanes, own.count);
-  if (task.parts == 1) return length_of<kByKeys>(p, blocks) <= limit;
-  const int32_t first = __reduce_max_sync(kAllLanes, own.count == blocks ? own.first : 0);
-  range.narrow(p, {first, blocks}, task.part, task.parts);
+  const EntryRun line = longest_line(p, tile, range);
+  if (task.parts == 1) return length_of<kByKeys>(p, line.count) <= limit;
+  range.narrow(p, line, task.part, task.parts);
   return true;
 }
 
