@@ -173,13 +173,21 @@ def test_half_types_err_at_most_twice_as_much_as_pytorch(tier_device, dtype, blo
         assert error.max() <= 2 * limit.max()
 
 
+def batches_for_long_sums(device):
+    """A GPU cuts the sums of one batch into parts, and leaves those of many whole."""
+    return (1, 256) if device.type == "cuda" else (1,)
+
+
 def test_many_equal_queries_keep_their_digits(tier_device):
     """Each addition rounds the same way, so one chain over all queries would drift."""
-    case = Case(tier_device, torch.float32, 64, 1, 4, 1, 4495, 1, 80)
-    case.pattern = bw.Layout.full((4495, 1), 64, device=tier_device)
-    incoming = torch.randn(80).expand(case.q.shape)
-    (grad_v,) = torch.autograd.grad(case.run(), case.v, incoming.to(tier_device))
-    assert_near(grad_v, incoming.double().sum((1, 2), keepdim=True), TOLERANCES[torch.float32])
+    incoming = torch.randn(80)
+    layout = bw.Layout.full((4495, 1), 64, device=tier_device)
+    for batches in batches_for_long_sums(tier_device):
+        q = torch.randn(4, 4495, 80, device=tier_device).expand(batches, -1, -1, -1)
+        k, v = torch.randn(2, batches, 1, 1, 80, device=tier_device)
+        out = bw.attention(q, k, v.requires_grad_(), layout)
+        (grad_v,) = torch.autograd.grad(out, v, incoming.to(tier_device).expand_as(out))
+        assert_near(grad_v, (4 * 4495 * incoming.double()).expand_as(v), TOLERANCES[torch.float32])
 
 
 def test_many_equal_keys_keep_their_digits(tier_device):
@@ -187,13 +195,15 @@ def test_many_equal_keys_keep_their_digits(tier_device):
     q, k, v, incoming = (torch.randn(1, 1, tokens, 80) for tokens in (17, 2, 2, 17))
     k, v = k.repeat_interleave(9000, 2), v.repeat_interleave(9000, 2)
     layout = bw.Layout.full((17, 18000), 64, device=tier_device)
-    ours, exact = q.to(tier_device).requires_grad_(), q.detach().double().requires_grad_()
-    out = bw.attention(ours, k.to(tier_device), v.to(tier_device), layout)
+    exact = q.double().requires_grad_()
     expected = torch.nn.functional.scaled_dot_product_attention(exact, k.double(), v.double())
-    out.backward(incoming.to(tier_device))
     expected.backward(incoming.double())
-    assert_near(out, expected, TOLERANCES[torch.float32])
-    assert_near(ours.grad, exact.grad, TOLERANCES[torch.float32])
+    for batches in batches_for_long_sums(tier_device):
+        ours, *others, grad = (x.to(tier_device).expand(batches, -1, -1, -1) for x in (q, k, v, incoming))
+        out = bw.attention(ours.requires_grad_(), *others, layout)
+        out.backward(grad)
+        assert_near(out, expected.expand_as(out), TOLERANCES[torch.float32])
+        assert_near(ours.grad, exact.grad.expand_as(out), TOLERANCES[torch.float32])
 
 
 @each_dtype(HALF_TYPES)
