@@ -49,6 +49,17 @@ TEST_P(Softmax, VeryLongRows) {
          .mask = Grid::random({18, 20'003}, 0.5, random)});
 }
 
+// As global tokens make them. On a GPU these have as few lanes as the others, and whole blocks a kernel of
+// their own.
+TEST_P(Softmax, AFewRowsFarAboveTheMean) {
+  const Grid::Rule few_long = [](int64_t, int64_t row, int64_t col) {
+    return col == row || (row % 16 == 1 && col < 100 + row);
+  };
+  for (const int64_t cols : {2560, 2555})
+    check_every_dtype({.shape = {640, cols}, .storage = {.block = 16, .blocks = few_long}, .scale = -0.7});
+  check_every_dtype({.shape = {640, 2560}, .storage = {.block = 16, .blocks = few_long}});
+}
+
 TEST_P(Softmax, AnyScale) {
   for (const double scale : {0.125, 0.3, 9.0, -0.7, -9.0, 0.0}) {
     const Dims shape = {40, 100};

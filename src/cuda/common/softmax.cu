@@ -88,11 +88,22 @@ struct Row : RowWalk {
     }
   }
 
-  /// Calls `body(vector)` for the vectors after the first `held`.
-  template <class Body>
-  __device__ void for_rest(int held, const Body& body) const {
+  /// Calls `body(vector, load(vector))` for the vectors after the first `held`. A row far above the mean has
+  /// few lanes for its length, so they load `kTogether` at a time.
+  template <int kTogether, class Load, class Body>
+  __device__ void for_rest(int held, const Load& load, const Body& body) const {
 #pragma unroll 1
-    for (uint32_t vector = first + held * step; vector < end; vector += step) body(vector);
+    for (uint32_t vector = first + held * step; vector < end; vector += kTogether * step) {
+      decltype(load(vector)) loaded[kTogether];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i)
+        loaded[i] = load(vector + i * step < end ? vector + i * step : vector);
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        if (vector + i * step >= end) break;
+        body(vector + i * step, loaded[i]);
+      }
+    }
   }
 };
 
@@ -186,18 +197,22 @@ __global__ void __launch_bounds__(kRowThreads, kBlocksPerMultiprocessor + (kHeld
   __shared__ A exchange[2][kRowThreads / kWarpSize][kLineVectors];
   const Row<T, kMasked> row(p, teams);
   if (!row.has_row) return;
-  const auto for_rest = [&](int held, const auto& body) {
-    row.for_rest(held, [&](uint32_t vector) {
-      uint4 scores = row.load(p.x.data, vector);
+  const auto for_rest = [&](auto together, int held, const auto& body) {
+    const auto load = [&](uint32_t vector) { return row.load(p.x.data, vector); };
+    row.template for_rest<together()>(held, load, [&](uint32_t vector, uint4 scores) {
       const uint32_t dropped = row.dropped(vector);
       weigher.prepare(scores, dropped);
       body(vector, scores, dropped);
     });
   };
 
+  // They use the registers of the held vectors, while those are free. A mask's look-ups leave none.
+  constexpr std::integral_constant<int, kMasked ? 1 : kHeld * 2 / 3> kSeveral;
+  constexpr std::integral_constant<int, 1> kOne;
+
   A rest_peak = -INFINITY;
   A rest_sum = 0;
-  for_rest(kHeld, [&](uint32_t, const uint4& scores, uint32_t) {
+  for_rest(kSeveral, kHeld, [&](uint32_t, const uint4& scores, uint32_t) {
     const A peak = fmax(rest_peak, weigher.peak_of(scores));
     rest_sum = rest_sum * weigher.exact(peak)(rest_peak) + sum_of<T>(scores, weigher.exact(peak));
     rest_peak = peak;
@@ -216,7 +231,7 @@ __global__ void __launch_bounds__(kRowThreads, kBlocksPerMultiprocessor + (kHeld
     sum = rest_sum * fast(rest_peak);
     row.template for_held<kHeld>([&](int slot, uint32_t) { sum += sum_of<T>(held[slot], fast); });
   } else {
-    for_rest(0, [&](uint32_t, const uint4& scores, uint32_t) { sum += sum_of<T>(scores, exact); });
+    for_rest(kOne, 0, [&](uint32_t, const uint4& scores, uint32_t) { sum += sum_of<T>(scores, exact); });
   }
   const A factor = 1 / row.reduce(sum, exchange[1], [](A x, A y) { return x + y; });
 
@@ -230,7 +245,7 @@ __global__ void __launch_bounds__(kRowThreads, kBlocksPerMultiprocessor + (kHeld
       row.store(vector, results);
     });
   }
-  for_rest(stays_held ? kHeld : 0, [&](uint32_t vector, const uint4& scores, uint32_t dropped) {
+  for_rest(kSeveral, stays_held ? kHeld : 0, [&](uint32_t vector, const uint4& scores, uint32_t dropped) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       const A score = element<T>(scores, i);
@@ -279,13 +294,15 @@ __global__ void __launch_bounds__(kRowThreads, kBlocksPerMultiprocessor)
     row.store(vector, numbers);
   };
 
+  constexpr int kTogether = kHeldBackward * 2 / 3;
   Loaded held[kHeldBackward];
-  row.for_rest(kHeldBackward, [&](uint32_t vector) { add_to_dot(load(vector)); });
+  row.template for_rest<kTogether>(kHeldBackward, load,
+                                   [&](uint32_t, const Loaded& pair) { add_to_dot(pair); });
   row.template for_held<kHeldBackward>([&](int slot, uint32_t vector) { held[slot] = load(vector); });
   row.template for_held<kHeldBackward>([&](int slot, uint32_t) { add_to_dot(held[slot]); });
   dot = row.reduce(dot, exchange, [](A x, A y) { return x + y; });
   row.template for_held<kHeldBackward>([&](int slot, uint32_t vector) { store(vector, held[slot]); });
-  row.for_rest(kHeldBackward, [&](uint32_t vector) { store(vector, load(vector)); });
+  row.template for_rest<kTogether>(kHeldBackward, load, store);
 }
 
 /// Calls `body.operator()<T, kMasked>()`.
