@@ -5,9 +5,6 @@
 
 namespace brickwork::cuda {
 
-/// What a task costs beside its steps, in streamed tokens.
-constexpr float kTaskOverhead = 64;
-
 /// The tokens that a tile streams, going by the `blocks` of its longest line.
 template <bool kByKeys>
 __device__ __forceinline__ float length_of(const AttentionProblem& p, int32_t blocks) {

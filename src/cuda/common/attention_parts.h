@@ -21,6 +21,14 @@ struct alignas(8) TileTask {
   std::uint8_t parts = 1;
 };
 
+/// What the kernel that orders tiles leaves for a pass.
+struct TaskCounts {
+  /// On Hopper, it hands out the tasks after the first round.
+  uint32_t taken;
+  uint32_t listed;
+  uint32_t cut_tiles;
+};
+
 struct TileParts {
   TileGrid grid;
   /// If above 1, every tile has this many parts.

@@ -52,7 +52,7 @@ AttentionParams make_params(const Queue& queue, const AttentionProblem& p, Pass 
 }
 
 /// Follows the shapes alone, so that results are the same for a layout whose blocks were not counted.
-TileCuts plan_cuts(const Queue& queue, Pass pass, const AttentionParams& params) {
+TaskList plan_list(const Queue& queue, Pass pass, const AttentionParams& params) {
   // What registers allow.
   constexpr int kMostResident = 2;
   constexpr int64_t kMostScratch = 12 << 20;
@@ -76,13 +76,14 @@ TileCuts plan_cuts(const Queue& queue, Pass pass, const AttentionParams& params)
 }
 
 /// Returns the bytes that it has used.
-int64_t carve(void* memory, const AttentionProblem& p, Pass pass, TileCuts& cuts) {
+int64_t carve(void* memory, const AttentionProblem& p, Pass pass, TaskList& list) {
   Carver carver(memory);
-  cuts.tasks = carver.take<TileTask>(cuts.slots);
-  cuts.lengths = carver.take<float>(cuts.parts.grid.tiles);
-  cuts.parts.cut_count = carver.take<uint32_t>(1);
-  cuts.parts.cut_tiles = carver.take<TileTask>(cuts.slots);
-  cuts.parts.carve_slots(carver, p, pass, cuts.slots);
+  list.counts = carver.take<TaskCounts>(1);
+  list.tasks = carver.take<TileTask>(list.parts.grid.tiles + list.slots);
+  list.lengths = carver.take<float>(list.parts.grid.tiles);
+  list.parts.cut_count = list.counts == nullptr ? nullptr : &list.counts->cut_tiles;
+  list.parts.cut_tiles = carver.take<TileTask>(list.slots);
+  list.parts.carve_slots(carver, p, pass, list.slots);
   return carver.bytes();
 }
 
@@ -93,11 +94,11 @@ void launch_tiles(const Queue& queue, Pass pass, const AttentionParams& params) 
 }
 
 void run(const Queue& queue, Pass pass, AttentionParams params) {
-  if (params.sequel.flag_count == 0 && params.grid.tiles > 0) params.cuts = plan_cuts(queue, pass, params);
-  if (params.cuts.slots == 0) return launch_tiles(queue, pass, params);
-  const Buffer scratch = queue.allocate(carve(nullptr, params.problem, pass, params.cuts));
-  carve(scratch.get(), params.problem, pass, params.cuts);
-  cut_tiles(queue, pass, params);
+  if (params.sequel.flag_count == 0 && params.grid.tiles > 0) params.list = plan_list(queue, pass, params);
+  if (params.list.slots == 0) return launch_tiles(queue, pass, params);
+  const Buffer scratch = queue.allocate(carve(nullptr, params.problem, pass, params.list));
+  carve(scratch.get(), params.problem, pass, params.list);
+  make_task_list(queue, pass, params);
   launch_tiles(queue, pass, params);
   join_cut_tiles(queue, pass, params);
 }

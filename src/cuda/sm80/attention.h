@@ -41,16 +41,16 @@ struct AttentionMemory {
   int bytes;
 };
 
-/// Tiles that would outlast the others, cut into parts. The first thread blocks of a pass take one each.
-struct TileCuts {
-  /// 0 if no tile can be cut.
+/// The tasks of a pass in the order in which they start, with long tiles cut into parts.
+struct TaskList {
+  /// For parts. If there are none, there is no list either, and the tiles go by number.
   int32_t slots = 0;
   /// In streamed tokens.
   float shortest_part = 0;
   TileParts parts;
-  /// For each slot. An unused one has a single part.
+  TaskCounts* counts = nullptr;
   TileTask* tasks = nullptr;
-  /// For each tile. It ends up negative if that is cut.
+  /// Scratch, for each tile.
   float* lengths = nullptr;
 };
 
@@ -67,13 +67,14 @@ struct AttentionParams {
   void* row_terms = nullptr;
   /// If it has flags, the kernel follows a pass that most likely needs no repair.
   PassSequel sequel;
-  TileCuts cuts;
+  TaskList list;
 
-  BW_HOST_DEVICE int64_t items() const { return (cuts.slots + grid.tiles) * column_runs; }
+  /// The most that a list can hold.
+  BW_HOST_DEVICE int64_t items() const { return (list.slots + grid.tiles) * column_runs; }
 };
 
-/// These come before and after a pass with slots.
-void cut_tiles(const Queue& queue, Pass pass, const AttentionParams& params);
+/// These come before and after a pass with a list.
+void make_task_list(const Queue& queue, Pass pass, const AttentionParams& params);
 void join_cut_tiles(const Queue& queue, Pass pass, const AttentionParams& params);
 
 template <Precision kPrecision>

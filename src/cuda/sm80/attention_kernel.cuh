@@ -196,19 +196,18 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarpSize)
     if (params.sequel.flag_count > 0 && !follow_up<typename Stream::T, kPass>(params.problem, params.sequel))
       return;
   }
-  const TileCuts& cuts = params.cuts;
+  const TaskList& list = params.list;
   for (int64_t item = blockIdx.x; item < params.items(); item += gridDim.x) {
     const auto run = static_cast<int32_t>(item % params.column_runs);
-    int64_t number = item / params.column_runs - cuts.slots;
-    // Under a causal mask this starts with each head's longest tiles.
-    if (!Stream::kByKeys && number >= 0) number = params.grid.tiles - 1 - number;
+    int64_t number = item / params.column_runs;
     TileTask task{};
-    if (Stream::kMayBeCut && number < 0) {
-      task = cuts.tasks[number + cuts.slots];
-      if (task.parts == 1) continue;
+    if (Stream::kMayBeCut && list.slots > 0) {
+      if (number >= list.counts->listed) return;
+      task = list.tasks[number];
       number = task.tile;
-    } else if (cuts.slots > 0 && cuts.lengths[number] < 0) {
-      continue;
+    } else if (!Stream::kByKeys) {
+      // Under a causal mask this starts with each head's longest tiles.
+      number = params.grid.tiles - 1 - number;
     }
     Tile tile = params.grid.at(number);
     tile.batch += params.first_batch;

@@ -153,7 +153,7 @@ class AttentionStream {
   __device__ __forceinline__ void store_statistics(int32_t query, const RowStatistics<A>& statistics) const {
     if constexpr (kMayBeCut) {
       if (is_part()) {
-        params_.cuts.parts.statistics[slot_ * kOwnTokens + query - tile_.first_token] = statistics;
+        params_.list.parts.statistics[slot_ * kOwnTokens + query - tile_.first_token] = statistics;
         return;
       }
     }
@@ -164,7 +164,7 @@ class AttentionStream {
   /// last leg multiplies each row by its factor.
   __device__ __forceinline__ void store(int result, Sums& sums, const A (&factors)[2],
                                         const A (&fading)[2] = {1, 1}) const {
-    const HeadTensor& to = is_part() ? params_.cuts.parts.results[result] : result_of(p_, kPass, result);
+    const HeadTensor& to = is_part() ? params_.list.parts.results[result] : result_of(p_, kPass, result);
     // Parts are joined in whole vectors.
     const int32_t columns = ((result_width(p_, kPass, result) + kWidth - 1) & -kWidth) - first_column_;
 #pragma unroll

@@ -110,14 +110,6 @@ struct ScatteredPlan {
   }
 };
 
-/// What the kernel that orders tiles leaves for a pass.
-struct TaskCounts {
-  /// Hands out the tasks after the first round.
-  uint32_t taken;
-  uint32_t listed;
-  uint32_t cut_tiles;
-};
-
 /// How the tiles of a pass reach the teams. The first round goes by number.
 struct TileSchedule {
   /// In a thread block. A team works on one tile: either each consumer has its own, or two share one and its
