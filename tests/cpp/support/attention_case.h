@@ -1,6 +1,7 @@
 // One attention call and its gradients, checked against plain float64 loops.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -9,6 +10,10 @@
 #include "support/tiers.h"
 
 namespace brickwork::test {
+
+constexpr DType kHalf = DType::kFloat16;
+constexpr DType kBFloat = DType::kBFloat16;
+inline constexpr std::array kBlocks = {16, 32, 64, 128, 256};
 
 enum class Input : std::uint8_t { kQ, kK, kV, kGradOut, kBias };
 
