@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import brickwork as bw
-from benchmarks.data import blksprs_ops, blocks_of, dense_of, make_grid, verify_by_rows
+from benchmarks.checks import verify_by_rows
+from benchmarks.data import blksprs_ops, blocks_of, dense_of, make_grid
 from benchmarks.peers import cudnn, flash_attention, flashinfer, flex
 from benchmarks.row import BLKSPRS, CUDNN, FLASH_ATTENTION, FLASHINFER, FLEX, Call, Setting
 from benchmarks.window import Window

@@ -63,29 +63,6 @@ def fill_absent(dense: Tensor, grid: Tensor, block_size: int, value: float = 0) 
     return dense
 
 
-def verify(actual: Tensor, expected: Tensor) -> None:
-    """Allows each element a bfloat16 rounding and 1% of the typical size, far less than one block adds."""
-    if actual.shape != expected.shape:
-        raise AssertionError(f"the result has shape {actual.shape}, expected {expected.shape}")
-    expected = expected.detach().float()
-    slack = 0.01 * torch.linalg.vector_norm(expected) / max(expected.numel(), 1) ** 0.5
-    right = (actual.detach() - expected).abs_() <= expected.abs().mul_(2**-7).add_(slack)
-    if not right.all():
-        raise AssertionError(f"{int((~right).sum())} of {right.numel()} elements are wrong")
-
-
-def verify_by_rows(actual: Tensor, expected: Tensor) -> None:
-    """For results whose size varies along the rows, as attention's does. Allows each 16 rows 2% of their
-    norm, where one block of 16 among 4096 keys adds 6%."""
-    if actual.shape != expected.shape:
-        raise AssertionError(f"the result has shape {actual.shape}, expected {expected.shape}")
-    groups = (-1, min(16, expected.shape[-2]) * expected.shape[-1])
-    error, size = (x.reshape(groups).norm(dim=1) for x in (actual.detach() - expected, expected))
-    right = error <= 0.02 * size
-    if not right.all():
-        raise AssertionError(f"{int((~right).sum())} of {right.numel()} groups of rows are wrong")
-
-
 def blksprs_ops() -> Any:
     """The operations of the Triton library, with its validation off. Only its own process can import it."""
     blksprs = importlib.import_module("blksprs")

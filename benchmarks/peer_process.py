@@ -8,15 +8,26 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from benchmarks.checks import noting_faults
 from benchmarks.peers import cusparse
-from benchmarks.row import BLKSPRS, CUDNN, CUSPARSE, FLASH_ATTENTION, FLASHINFER, STK, Setting
+from benchmarks.row import (
+    BLKSPRS,
+    CUDNN,
+    CUSPARSE,
+    FLASH_ATTENTION,
+    FLASHINFER,
+    STK,
+    PeerResult,
+    Row,
+    Setting,
+)
 from benchmarks.suites import SUITES, rows_of
 
 _MARK = "result "
@@ -62,6 +73,15 @@ def version_of(peer: str) -> str:
     return cusparse.version() if peer == CUSPARSE else str(torch.__version__)
 
 
+def measure(row: Row, peer: str) -> PeerResult:
+    torch.manual_seed(0)
+    try:
+        with noting_faults() as faults:
+            return replace(row.measure_peer(peer), fault=next(iter(faults), None))
+    except Exception as error:
+        return PeerResult(" ".join(f"{type(error).__name__}: {error}".split()))
+
+
 def _send(**message: object) -> None:
     print(_MARK + json.dumps(message), flush=True)
 
@@ -84,11 +104,7 @@ def _serve(request: dict[str, Any]) -> None:
     _send(version=version_of(peer))
     rows = rows_of(list(SUITES), Setting(torch.device(request["device"]), request["small"]))
     for key in request["keys"]:
-        torch.manual_seed(0)
-        try:
-            _send(key=key, **asdict(rows[key].measure_peer(peer)))
-        except Exception as error:
-            _send(key=key, seconds=" ".join(f"{type(error).__name__}: {error}".split()))
+        _send(key=key, **asdict(measure(rows[key], peer)))
 
 
 if __name__ == "__main__":

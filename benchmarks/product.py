@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import brickwork as bw
-from benchmarks.data import blksprs_ops, blocks_of, fill_absent, make_grid, verify
+from benchmarks.checks import verify
+from benchmarks.data import blksprs_ops, blocks_of, fill_absent, make_grid
 from benchmarks.peers import cusparse, stk
 from benchmarks.row import BLKSPRS, CUSPARSE, STK, TORCH_BSR, Call
 

@@ -50,7 +50,9 @@ class Report:
         self.peer_versions.update(earlier["peer_versions"])
         return {
             key: {
-                peer: PeerResult(seconds, row.get("peak_bytes", {}).get(peer))
+                peer: PeerResult(
+                    seconds, *(row.get(part, {}).get(peer) for part in ("peak_bytes", "peer_faults"))
+                )
                 for peer, seconds in row["peers"].items()
                 if isinstance(seconds, float)
             }
@@ -141,4 +143,5 @@ def _peer_cell(record: Record, peer: str) -> str:
     if isinstance(seconds, str):
         return seconds[:60].replace("|", "/")
     lead = "we lead," if seconds >= record.beside_peers else "**we trail**,"
-    return f"{_duration(seconds)} ({lead} {seconds / record.beside_peers:.3g}x)"
+    fault = ", but its result is wrong" if peer in record.peer_faults else ""
+    return f"{_duration(seconds)} ({lead} {seconds / record.beside_peers:.3g}x){fault}"

@@ -43,6 +43,8 @@ class Record:
     """Of our figure to the reference's, as the row defines it."""
     peers: dict[str, float | str] = field(default_factory=dict)
     """Seconds, or the reason why there are none."""
+    peer_faults: dict[str, str] = field(default_factory=dict)
+    """What is wrong with the results of peers that were timed all the same."""
     peak_bytes: dict[str, int] = field(default_factory=dict)
     """The most GPU memory that was in use, for "ours", the reference and the peers."""
     details: dict[str, float] = field(default_factory=dict)
@@ -71,11 +73,14 @@ class PeerResult:
     seconds: float | str
     """Or the reason why there are none."""
     peak_bytes: int | None = None
+    fault: str | None = None
 
     def add_to(self, record: Record, peer: str) -> None:
         record.peers[peer] = self.seconds
         if self.peak_bytes is not None:
             record.peak_bytes[peer] = self.peak_bytes
+        if self.fault is not None:
+            record.peer_faults[peer] = self.fault
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.checks import reject
 from benchmarks.data import blksprs_ops, blocks_of, dense_of, drop_in_ops
 from benchmarks.row import BLKSPRS, Setting
 
@@ -96,4 +97,4 @@ def check(job: Job, variant: str) -> None:
             raise AssertionError(f"result {at} is missing, or differs in shape from the dense twin's")
         error = float((actual.float() - expected).norm() / expected.float().norm())
         if not error <= 0.03:
-            raise AssertionError(f"result {at} is {error:.1%} away from the dense twin's")
+            reject(f"result {at} is {error:.1%} away from the dense twin's")

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import brickwork as bw
-from benchmarks.data import dtype_name, make_grid, verify
+from benchmarks.checks import verify
+from benchmarks.data import dtype_name, make_grid
 from benchmarks.row import BLKSPRS, Call, Record, Row, Setting, faster_than, share_of_reference
 from benchmarks.timing import copy_of, device_seconds, reusing_outputs
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.data import verify
+from benchmarks.checks import verify
 from benchmarks.peer_process import time_peer
 from benchmarks.row import Setting
 

@@ -6,6 +6,7 @@ import torch
 import brickwork as bw
 from benchmarks.attention import Heads
 from benchmarks.jobs.base import DROP_IN, OURS, check
+from benchmarks.peer_process import measure
 from benchmarks.plot import draw_speedups
 from benchmarks.report import Report
 from benchmarks.row import FLEX, LOOP, Record, Setting
@@ -53,6 +54,31 @@ def test_the_check_of_a_job_notices_another_window(monkeypatch):
     monkeypatch.setattr(bw.patterns, "window", lambda n, size, band, device: window(n, size, band - 16))
     with pytest.raises(AssertionError, match="away from the dense twin's"):
         check(ROWS["jobs: Transformer"].workload, OURS)
+
+
+def test_a_peer_with_wrong_values_is_timed_and_marked(monkeypatch, tmp_path):
+    key = "jobs: mixture of experts"
+    assert measure(ROWS[key], LOOP).fault is None
+    model = type(ROWS[key].workload).model
+
+    def doubling_for_the_peer(job, variant):
+        made = model(job, variant)
+        made.register_forward_hook(lambda _, inputs, out: 2 * out if variant == LOOP else out)
+        return made
+
+    monkeypatch.setattr(type(ROWS[key].workload), "model", doubling_for_the_peer)
+    result = measure(ROWS[key], LOOP)
+    assert result.seconds > 0
+    assert result.fault.startswith("result 0 is ")
+    with pytest.raises(AssertionError, match="result 0 is "):
+        check(ROWS[key].workload, LOOP)
+
+    report = Report(SETTING, ROWS, tmp_path / "report")
+    report.records[key] = Record(1.0)
+    result.add_to(report.records[key], LOOP)
+    report.save()
+    assert "but its result is wrong" in report.markdown()
+    assert report.earlier_peer_timings(tmp_path / "report.json") == {key: {LOOP: result}}
 
 
 def test_the_floors_of_scaling_notice_growth_beyond_the_work():
