@@ -57,6 +57,7 @@ struct Region {
 
 /// Each lane owns at most one box of kUnit rows, which arrives only if the pass needs it. A full layout of 16
 /// takes a second one for the later half of a step.
+template <int kFullBlock>
 __device__ __forceinline__ void load_pass(const ProductParams& p, Ring& ring, uint32_t number, uint32_t pass,
                                           uint32_t passes) {
   constexpr int kSideBoxes = kLongestRegionSide / kUnit;
@@ -65,24 +66,33 @@ __device__ __forceinline__ void load_pass(const ProductParams& p, Ring& ring, ui
   const uint32_t own_bits = region.bits_in(pass, passes);
   const uint32_t rows = __ballot_sync(kAllLanes, own_bits != 0);
   const uint32_t cols = __reduce_or_sync(kAllLanes, own_bits | Region(p, number ^ 1).bits_in(pass, passes));
-  const bool is_wide = lane_id() / kSideBoxes % 2 == 0;
+  constexpr bool kHasHalves = kFullBlock == kSlice;
+  const int half = kHasHalves ? lane_id() / (2 * kSideBoxes) : 0;
+  const bool is_wide = lane_id() - half * 2 * kSideBoxes < kSideBoxes;
   const int place = lane_id() % kSideBoxes;
-  const int half = lane_id() / (2 * kSideBoxes);
   const int box_blocks = kUnit >> p.block_shift;
   const Input& side = is_wide ? p.wide : p.narrow;
-  const bool arrives = half * side.box_bytes < kBoxBytes &&
-                       ((is_wide ? rows : cols) >> (place * box_blocks) & low_bits(box_blocks)) != 0;
-  const uint32_t bytes = __reduce_add_sync(kAllLanes, arrives ? side.box_bytes : 0);
+  const int box_bytes = kHasHalves ? side.box_bytes : kBoxBytes;
+  const bool owns_box = kHasHalves ? half * box_bytes < kBoxBytes : lane_id() < 2 * kSideBoxes;
+  const bool arrives =
+      owns_box && ((is_wide ? rows : cols) >> (place * box_blocks) & low_bits(box_blocks)) != 0;
+  const uint32_t bytes = __reduce_add_sync(kAllLanes, arrives ? box_bytes : 0);
   const BoxLoader box(side, (is_wide ? region.first_row : region.first_col) + place * kUnit);
-  const int offset = (is_wide ? 0 : p.narrow_offset) + place * kBoxBytes + half * side.box_bytes;
+  const int offset = (is_wide ? 0 : p.narrow_offset) + place * kBoxBytes + half * box_bytes;
   const auto inner = static_cast<int32_t>(p.wide.operand.cols);
   for (int64_t term = 0; term < p.terms; ++term) {
     const Matrix matrix = side.operand.matrix(region.batch * p.terms + term);
+#pragma unroll 1
     for (int32_t step = 0; step < inner; step += kRegionDepth) {
       const int32_t k = step + half * kSlice;
-      const int32_t inside = side.operand.sparse ? 0 : k;
-      const int32_t coordinate = k < inner ? side.coordinate(matrix, k >> p.block_shift) : kOutside;
-      const bool at_edge = k + (1 << p.block_shift) > inner;
+      int32_t inside = k;
+      auto coordinate = static_cast<int32_t>(matrix.offset);
+      bool at_edge = false;
+      if constexpr (kFullBlock != 0) {
+        inside = side.operand.sparse ? 0 : k;
+        coordinate = k < inner ? side.coordinate(matrix, k >> p.block_shift) : kOutside;
+        at_edge = k + (1 << p.block_shift) > inner;
+      }
       ring.wait_empty();
       if (lane_id() == 0) ring.publish_alone(0, bytes);
       __syncwarp();
@@ -108,13 +118,16 @@ class RegionSide {
         slice_step_(kStepBytes * (run_ == kSlice     ? kUnit
                                   : kDepthContiguous ? 0
                                                      : run_)),
-        slice_flip_(kDepthContiguous && run_ != kSlice ? kStepBytes : 0) {}
+        slice_flip_(run_ != kSlice ? kStepBytes : 0) {}
 
   /// Of this lane's line of ldmatrix, for the first slice of the square that starts at `first_row`.
   __device__ uint32_t offset(uint32_t first_row) const {
-    const int line = lane_id() % 8;
-    const uint32_t row = first_row % kUnit + Fragment::row_half(lane_id() / 8) * 8;
-    const uint32_t k = Fragment::depth_half(lane_id() / 8) * 8;
+    // Otherwise ptxas keeps these terms in registers, which the products then lack.
+    int lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    const int line = lane % 8;
+    const uint32_t row = first_row % kUnit + Fragment::row_half(lane / 8) * 8;
+    const uint32_t k = Fragment::depth_half(lane / 8) * 8;
     const uint32_t in_box =
         kDepthContiguous ? (row + line) * run_ + k
                          : (row & -run_) * min(run_, kRegionDepth) + (k + line) * run_ + (row & (run_ - 1));
@@ -127,7 +140,8 @@ class RegionSide {
   __device__ __forceinline__ void load(Fragment& fragment, uint32_t stage, uint32_t first, int square,
                                        int slice, uint32_t is_new = 1) const {
     uint32_t (&q)[4] = fragment.at;
-    const uint32_t address = (stage + slice * slice_step_ + first) ^ slice * slice_flip_;
+    const uint32_t flip = kDepthContiguous ? slice * slice_flip_ : square * kStepBytes;
+    const uint32_t address = ((stage + first) ^ flip) + slice * slice_step_;
     if constexpr (kDepthContiguous) {
       asm volatile(
           "{.reg .pred p; setp.ne.u32 p, %5, 0;"
@@ -139,7 +153,7 @@ class RegionSide {
           "{.reg .pred p; setp.ne.u32 p, %5, 0;"
           "@p ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];}"
           : "+r"(q[0]), "+r"(q[1]), "+r"(q[2]), "+r"(q[3])
-          : "r"(address ^ square * kStepBytes), "r"(is_new));
+          : "r"(address), "r"(is_new));
     }
   }
 
@@ -276,7 +290,7 @@ __global__ void __launch_bounds__((region_warps(kBlock) + 1) * kWarpSize, 1)
     const uint32_t passes = (max(blocks, Region(p, number ^ 1).blocks()) + kCapacity - 1) / kCapacity;
     for (uint32_t pass = 0; pass < passes; ++pass) {
       if (block.warp == kWarps) {
-        load_pass(p, block.ring, number, pass, passes);
+        load_pass<kFullBlock>(p, block.ring, number, pass, passes);
       } else {
         const Share all(blocks, pass, passes);
         Share own(all.count, block.warp, kWarps);
@@ -292,13 +306,14 @@ __global__ void __launch_bounds__((region_warps(kBlock) + 1) * kWarpSize, 1)
 
 template <DType kDType>
 void launch_regions(const Queue& queue, const ProductParams& params) {
-  const auto run = [&]<int kBlock, int kFullBlock>() {
-    launch_persistent<region_kernel<kDType, kBlock, kFullBlock>>(queue, params, region_warps(kBlock));
+  const auto run = [&]<int kBlock>() {
+    // Being ready for full layouts costs dense factors up to 5%.
+    if (params.wide.operand.sparse || params.narrow.operand.sparse)
+      return launch_persistent<region_kernel<kDType, kBlock, kBlock>>(queue, params, region_warps(kBlock));
+    launch_persistent<region_kernel<kDType, kBlock, 0>>(queue, params, region_warps(kBlock));
   };
-  if (1 << params.block_shift > kSquare) return run.template operator()<2 * kSquare, 2 * kSquare>();
-  // At this size, being ready for full layouts costs dense factors up to 5%.
-  const bool has_full = params.wide.operand.sparse || params.narrow.operand.sparse;
-  has_full ? run.template operator()<kSquare, kSquare>() : run.template operator()<kSquare, 0>();
+  1 << params.block_shift == kSquare ? run.template operator()<kSquare>()
+                                     : run.template operator()<2 * kSquare>();
 }
 
 }  // namespace brickwork::cuda::sm90
