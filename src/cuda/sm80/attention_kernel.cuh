@@ -230,8 +230,11 @@ void launch_attention(const Queue& queue, Pass pass, const AttentionParams& para
     if (params.sequel.flag_count == 0) {
       launch<kKernel>(queue, lesser(params.items(), kMaxThreadBlocks), kThreads, params.memory.bytes, params);
     } else {
-      // It will most likely do little, so it is small enough to start before all multiprocessors are free.
-      launch_early<kKernel>(queue, 3 * facts.multiprocessors / 2, kThreads, params.memory.bytes, params);
+      // Unless it joins every tile it will most likely do little, so it is small enough to start before all
+      // multiprocessors are free.
+      const bool joins_all = params.sequel.parts[0].even_parts > 1;
+      launch_early<kKernel>(queue, (joins_all ? 4 : 3) * facts.multiprocessors / 2, kThreads,
+                            params.memory.bytes, params);
     }
   });
 }
