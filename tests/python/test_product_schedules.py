@@ -169,6 +169,13 @@ def test_sparse_results_in_regions_or_whole_tiles(gpu, dtype, block_size, kind):
         check(gpu, (None, kind, None), (1001, 8008, 7993), block_size, dtype, transposed, ((3,), ()))
 
 
+@pytest.mark.parametrize(("block_size", "kind"), [(64, 0.25), (128, 0.25), (128, "patchy"), (128, "skewed")])
+def test_large_sparse_results_in_zones(gpu, block_size, kind):
+    for transposed, dtype in zip(ORIENTATIONS[:2], HALF_DTYPES, strict=True):
+        check(gpu, (None, None, kind), (16008, 4104, 15993), block_size, dtype, transposed)
+    check(gpu, (1.0, 1.0, kind), (14008, 4200, 13993), block_size, batches=((2,), ()))
+
+
 @each_dtype([torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("block_size", [16, 32, 64])
 @pytest.mark.parametrize("density", [0.05, 0.6])

@@ -145,6 +145,15 @@ void weigh_columns(ProductParams& params, const ProductProblem& p) {
       INT32_MAX, 2 * lines * index.source_nnz / (index.source_batches * index.cols.lines) + 1));
 }
 
+void pace_zones(ProductParams& params, const ProductProblem& p, const ProductPlan& plan, Signals* signals) {
+  // A little longer than a round takes.
+  constexpr int kCyclesPerDepth = 24;
+  params.zones = plan.zones;
+  params.zone_lines = static_cast<int32_t>(ceil_div(p.out.rows, int64_t{plan.zones} << p.block_shift));
+  const int64_t cycles = kCyclesPerDepth * p.a.cols * p.terms;
+  params.pacing = {&signals->started_tiles, static_cast<uint32_t>(lesser<int64_t>(cycles, INT32_MAX))};
+}
+
 uint32_t resident_blocks(const Queue& queue, const ProductPlan& plan) {
   return device_facts(queue.device.index).multiprocessors * plan.blocks_per_multiprocessor;
 }
@@ -179,8 +188,10 @@ ProductParams make_params(const Queue& queue, const ProductProblem& p, const Pro
   if (has_rounds(queue, p, plan)) {
     params.counter = &signals->taken_tiles;
     params.defers_short_tiles = plan.defers_short_tiles;
+    if (plan.zones > 1) pace_zones(params, p, plan, signals);
     weigh_columns(params, p);
   }
+  params.swept_tiles = tiles * (params.zones + (params.defers_short_tiles ? 1 : 0));
   return params;
 }
 

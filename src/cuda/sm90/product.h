@@ -47,6 +47,9 @@ struct ProductPlan {
   /// Gathered tiles with less work come after all the others. Those then stay in step along the inner axis,
   /// and meet in L2.
   bool defers_short_tiles = false;
+  /// The other gathered tiles run in so many zones of the wide axis, one after another, so that a round
+  /// covers about a square of the output. With several zones, the rounds are also paced.
+  int zones = 1;
 };
 
 struct ProductPlans {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/sm90/product_kernel.cuh"
+#include "cuda/sm90/product_pacing.cuh"
 
 namespace brickwork::cuda::sm90 {
 
@@ -16,6 +17,8 @@ struct PanelConfig {
   static constexpr int kNarrow = kNarrowValue;
   static constexpr int kDepth = kDepthValue;
   static constexpr bool kHasParts = kWideValue == kPanelWide;
+  /// Whether a plan may give it zones, or defer short tiles.
+  static constexpr bool kHasSweeps = kWideValue == kPanelWide && kNarrow >= kUnit;
   static constexpr int kPatchNarrow = patch_narrow(kNarrow);
   static constexpr int kOwnUnits = kWideValue / kUnit / kWarpgroups;
   static constexpr int kOwnColumns = kNarrow / kPatchNarrow;
@@ -195,11 +198,16 @@ __device__ void produce_panels(const ProductParams& p, ThreadBlock& block) {
   for (uint32_t number = (block.warp - kConsumerWarps) * gridDim.x + blockIdx.x; number < tiles.size();) {
     uint32_t next = p.takes_early ? tiles.take(p.producers * gridDim.x) : 0;
     const uint32_t whole = p.parts == 1 ? number : number / p.parts;
-    const Tile tile = p.schedule == Schedule::kGathered ? tiles.gathered(whole) : tiles.contiguous(whole);
+    const Tile tile = p.schedule == Schedule::kGathered ? tiles.gathered<Config::kHasSweeps>(whole)
+                                                        : tiles.contiguous(whole);
     const Targets<Config> targets(p, tile);
     if (targets.units() != 0) {
       PanelLoader<Config> loader(p, ring, tile, targets.units());
       ring.take();
+      if constexpr (Config::kHasSweeps) {
+        if (const bool is_deferred = p.zones * p.tiles <= number; is_deferred) end_pacing(p.pacing);
+        wait_for_round(p.pacing);
+      }
       loader.load_part(tile.batch, number - whole * p.parts);
       targets.send(ring);
       if (p.parts > 1) return;
@@ -210,6 +218,7 @@ __device__ void produce_panels(const ProductParams& p, ThreadBlock& block) {
     number = uniform(next);
   }
   if (ring.is_last_to_leave(p.producers)) {
+    if constexpr (Config::kHasSweeps) end_pacing(p.pacing);
     ring.take();
     send_exit(ring);
   }

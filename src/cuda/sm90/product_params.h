@@ -97,6 +97,14 @@ struct Output {
   }
 };
 
+/// For product_pacing.cuh.
+struct Pacing {
+  /// Null if tiles start at once.
+  uint32_t* started_tiles;
+  /// Of one wait.
+  uint32_t most_cycles;
+};
+
 struct ProductParams {
   Input wide;
   Input narrow;
@@ -125,6 +133,12 @@ struct ProductParams {
   /// As in ProductPlan.
   bool takes_early;
   bool defers_short_tiles;
+  uint32_t zones = 1;
+  /// The block rows of a zone.
+  int32_t zone_lines;
+  /// `tiles`, once for each zone and once more if short ones are deferred.
+  uint32_t swept_tiles;
+  Pacing pacing;
 
   /// If there are several, a cluster computes one tile and no other.
   uint32_t parts;
@@ -153,6 +167,7 @@ struct ProductParams {
 /// In device memory.
 struct Signals {
   uint32_t taken_tiles;
+  uint32_t started_tiles;
   uint32_t found_nan;
   uint32_t usual_serves;
   uint32_t stand_in_serves;

@@ -222,6 +222,25 @@ int panels_together(const ProductProblem& p, const ProductPlan& plan, int l2_byt
       clamped<int64_t>(ceil_div(l2_bytes / 4, p.a.cols * kPanelWide * kElementBytes), 2, 64));
 }
 
+/// A round of gathered tiles loads least if it covers a square of the output.
+int count_zones(const ProductProblem& p, const ProductPlan& plan, int multiprocessors) {
+  // Each zone looks at all tiles again.
+  constexpr int kMostZones = 8;
+  // With fewer for each multiprocessor, memory delivers the whole wide side in the time of a round.
+  constexpr int kFewestRows = 96;
+  // Pacing needs long tiles of one length. Blocks larger than a tile share their loads anyway.
+  if (!is_full(p.a) || !is_full(p.b) || mean_depth(p) < 4 * kLongDepth || p.out.block_size() > plan.narrow ||
+      p.out.rows < int64_t{kFewestRows} * multiprocessors) {
+    return 1;
+  }
+  const int round_tiles = multiprocessors * plan.blocks_per_multiprocessor;
+  const double area = round_tiles * plan.wide * plan.narrow / density(p.out);
+  const double height = greater(std::sqrt(area), area / static_cast<double>(p.out.cols));
+  const int64_t most = lesser<int64_t>(kMostZones, kMaxCoordinate / count_tiles(p, plan));
+  return static_cast<int>(
+      clamped<double>(static_cast<double>(p.out.rows) / height, 1, static_cast<double>(most)));
+}
+
 /// Completes the choice of tiles.
 ProductPlan with_resources(ProductPlan plan, const ProductProblem& p, const DeviceFacts& device) {
   if (plan.schedule == Schedule::kRegions) return plan;
@@ -235,6 +254,7 @@ ProductPlan with_resources(ProductPlan plan, const ProductProblem& p, const Devi
       plan.schedule == Schedule::kGathered && plan.narrow >= kUnit && depth > kLongDepth;
   plan.blocks_per_multiprocessor =
       static_cast<int>(lesser<double>(blocks_per_multiprocessor(plan, p), rounds));
+  if (plan.defers_short_tiles) plan.zones = count_zones(p, plan, device.multiprocessors);
   plan.group = panels_together(p, plan, device.l2_bytes);
   return plan;
 }
