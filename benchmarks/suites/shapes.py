@@ -1,11 +1,15 @@
-"""Uneven work that the standard rows miss. Each row aims to beat its dense counterpart."""
+"""Uneven work that the standard rows miss. Products and attention aim to beat their dense counterparts."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from benchmarks.attention import Attention, standard_attention
+from benchmarks.data import make_grid
+from benchmarks.memory_bound.base import MemoryRow
+from benchmarks.memory_bound.lines import ColumnSum, RowSum, Softmax
 from benchmarks.product import Product
 from benchmarks.row import BLOCK_SIZES, Floor, Row, Setting
 from benchmarks.suites import attention, matmul
@@ -56,6 +60,34 @@ def _attentions(setting: Setting) -> Iterator[tuple[str, Attention]]:
     yield f"float32, 16 queries, {long} keys", replace(single, queries=16, keys=long)
 
 
+class _WithGlobalLines(MemoryRow):
+    def __init__(self, setting: Setting, block_size: int) -> None:
+        super().__init__(setting, torch.bfloat16, block_size)
+        self.shape = (1, 512, 512) if setting.small else (1, 32768, 32768)
+        self.name = f"global rows and columns, {self.name}"
+        self.floors = self.goals = ()
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        return ()
+
+    def grid(self) -> Tensor:
+        side = self.shape[-1] // self.block_size
+        return make_grid("arrow", (1, side, side), 0.03, self.device)
+
+
+class _GlobalRowSum(_WithGlobalLines, RowSum):
+    pass
+
+
+class _GlobalColumnSum(_WithGlobalLines, ColumnSum):
+    pass
+
+
+class _GlobalSoftmax(_WithGlobalLines, Softmax):
+    pass
+
+
 def rows(setting: Setting) -> Iterator[Row]:
     for title, product in _products(setting):
         prefix = f"{title}, {' x '.join(map(str, product.sizes[1:]))}, "
@@ -66,3 +98,6 @@ def rows(setting: Setting) -> Iterator[Row]:
             for size in BLOCK_SIZES:
                 sized = replace(workload, backward=backward, block_size=size)
                 yield attention.WithoutPeers(sized, f"attention, {title}, ", goals=_GOALS)
+    for kind in (_GlobalRowSum, _GlobalColumnSum, _GlobalSoftmax):
+        for size in BLOCK_SIZES:
+            yield kind(setting, size)

@@ -88,6 +88,22 @@ TEST_P(Reduce, FewVeryLongLines) {
   }
 }
 
+// As global tokens make them. A GPU cuts these alone, in each copy of a matrix.
+TEST_P(Reduce, AFewLinesFarAboveTheMean) {
+  const int64_t length = device().is_cuda() ? 8005 : 805;
+  for (const bool is_tall : {false, true}) {
+    const Grid::Rule blocks = [=](int64_t matrix, int64_t row, int64_t col) {
+      if (is_tall) std::swap(row, col);
+      return col == row || row == 1 + matrix || (row == 19 && col % 2 == 0) || (row == 7 && col < 60);
+    };
+    for (const Dims& batch : {Dims{2, 1}, Dims{2}}) {
+      check({.shape = {2, 2, is_tall ? length : 315, is_tall ? 315 : length},
+             .dtype = any_dtype(),
+             .x = {.block = 16, .blocks = blocks, .source_batch = batch}});
+    }
+  }
+}
+
 TEST_P(Reduce, HalfSumsDoNotSaturate) {
   sweep({.shape = {1, 65'536},
          .dtype = DType::kBFloat16,

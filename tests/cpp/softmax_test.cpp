@@ -49,8 +49,7 @@ TEST_P(Softmax, VeryLongRows) {
          .mask = Grid::random({18, 20'003}, 0.5, random)});
 }
 
-// As global tokens make them. On a GPU these have as few lanes as the others, and whole blocks a kernel of
-// their own.
+// On a GPU these have as few lanes as the others, and whole blocks a kernel of their own.
 TEST_P(Softmax, AFewRowsFarAboveTheMean) {
   const Grid::Rule few_long = [](int64_t, int64_t row, int64_t col) {
     return col == row || (row % 16 == 1 && col < 100 + row);
@@ -58,6 +57,25 @@ TEST_P(Softmax, AFewRowsFarAboveTheMean) {
   for (const int64_t cols : {2560, 2555})
     check_every_dtype({.shape = {640, cols}, .storage = {.block = 16, .blocks = few_long}, .scale = -0.7});
   check_every_dtype({.shape = {640, 2560}, .storage = {.block = 16, .blocks = few_long}});
+}
+
+// A GPU gives them larger teams, of one warp or of several, in each copy of a matrix.
+TEST_P(Softmax, RowsOfGlobalTokens) {
+  const Grid::Rule global = [](int64_t matrix, int64_t row, int64_t col) {
+    return col == row || (row == 1 + matrix && col % 20 != 3);
+  };
+  const int64_t scale = device().is_cuda() ? 8 : 1;
+  for (const auto& [block, rows, cols] : {std::tuple{16, 80, 640}, {16, 40, 1600}, {64, 128, 800}}) {
+    const Dims shape = {rows * scale, cols * scale};
+    check_every_dtype({.shape = shape, .storage = {.block = block, .blocks = global}});
+    // Some rows keep nothing near their start.
+    const Grid mask(shape, [](int64_t, int64_t i, int64_t j) { return j >= 900 * (i % 4) && j % 301 != i; });
+    check_every_dtype({.shape = shape, .storage = {.block = block, .blocks = global}, .mask = mask});
+  }
+  for (const Dims& batch : {Dims{2, 1}, Dims{2}}) {
+    check({.shape = {2, 2, 80 * scale - 3, 640 * scale - 5},
+           .storage = {.block = 16, .blocks = global, .source_batch = batch}});
+  }
 }
 
 TEST_P(Softmax, AnyScale) {

@@ -26,6 +26,7 @@ ROWS = rows_of(["attention", "cpu-attention", "jobs", "shapes", "density", "scal
         "attention: 1 query, cache, forward, block 16",
         "shapes: attention, global rows and columns, 1 head of 2048, arrow, forward, block 32",
         "shapes: 8 experts, 256 x 256 x 256, sparse.mT x dense, grouped p 0.125, block 16",
+        "shapes: global rows and columns, column sum, bfloat16, block 16",
     ],
 )
 def test_a_row_passes_its_check(key):

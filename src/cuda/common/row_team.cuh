@@ -34,6 +34,15 @@ __device__ Accumulator<T> element(const uint4& loaded, int i) {
   }
 }
 
+/// A thread among those of a block row.
+struct RowLane {
+  /// Counts the block rows of the whole batch.
+  int64_t flat_line;
+  uint32_t number;
+  /// The most that a team may have.
+  uint32_t team_size;
+};
+
 struct RowTeams {
   /// The lanes that are launched for each team. A block row with short rows forms smaller teams from its
   /// first lanes, and the others leave.
@@ -58,9 +67,14 @@ struct RowTeams {
     threads = greater(size, kRowThreads / 2);
   }
 
-  /// The logarithm of the teams in a block row.
-  BW_HOST_DEVICE int team_shift(const Operand& x) const { return x.block_shift + row_shift - piece_shift; }
-  int64_t thread_blocks(const Operand& x) const { return ceil_div((lines << team_shift(x)) * size, threads); }
+  /// The logarithm of the lanes of a block row's teams.
+  BW_HOST_DEVICE int lane_shift(const Operand& x) const {
+    return x.block_shift + row_shift - piece_shift + lowest_bit(size);
+  }
+  __device__ RowLane own_lane(const Operand& x, int64_t flat_line) const {
+    return {flat_line, static_cast<uint32_t>(global_thread()) & ((1U << lane_shift(x)) - 1),
+            static_cast<uint32_t>(size)};
+  }
 };
 
 /// One lane's share of a row: the team's vectors `first`, `first + step` and so on below `end`.
@@ -75,22 +89,21 @@ class RowWalk {
   uint32_t end = 0;
   uint32_t step;
 
-  __device__ RowWalk(const Operand& x, const RowTeams& teams) : step(teams.size), x_(x), teams_(teams) {
-    const int lane_shift = teams.team_shift(x) + lowest_bit(teams.size);
-    const int64_t flat_line = global_thread() >> lane_shift;
-    if (flat_line >= teams.lines) return;
-    batch = flat_line / x.index.rows.lines;
-    block_row = static_cast<int32_t>(flat_line - batch * x.index.rows.lines);
+  __device__ RowWalk(const Operand& x, const RowTeams& teams, const RowLane& lane)
+      : step(lane.team_size), x_(x), teams_(teams) {
+    if (lane.flat_line >= teams.lines) return;
+    batch = lane.flat_line / x.index.rows.lines;
+    block_row = static_cast<int32_t>(lane.flat_line - batch * x.index.rows.lines);
     const LayoutSlice slice = x.index.slice(batch);
     const int32_t* offsets = x.index.rows.offsets + slice.source * x.index.rows.lines + block_row;
     first_entry_ = offsets[0];
     const uint32_t vectors = static_cast<uint32_t>(offsets[1] - first_entry_) << teams.piece_shift;
     while (step > kLineVectors && vectors <= step / 2 * teams.vectors_per_lane) step /= 2;
-    const auto lane = static_cast<uint32_t>(global_thread() - (flat_line << lane_shift));
-    const int first_row = static_cast<int>(lane >> lowest_bit(step) << (teams.piece_shift - teams.row_shift));
+    const int first_row =
+        static_cast<int>(lane.number >> lowest_bit(step) << (teams.piece_shift - teams.row_shift));
     if (first_row >= x.block_size()) return;
     has_row = true;
-    first = lane & (step - 1);
+    first = lane.number & (step - 1);
     end = vectors;
     row_in_block = first_row + (in_piece(first) >> teams.row_shift);
     origin_ = (((first_entry_ + slice.shift) << x.block_shift) + first_row) << teams.row_shift;
@@ -116,6 +129,7 @@ class RowWalk {
     return static_cast<int>(clamped<int64_t>(x_.cols - col, 0, kSize));
   }
 
+  __device__ int32_t blocks() const { return static_cast<int32_t>(end >> teams_.piece_shift); }
   __device__ int64_t row() const { return (int64_t{block_row} << x_.block_shift) + row_in_block; }
 
   /// True for one lane of each row.

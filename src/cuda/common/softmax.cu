@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cuda/backend.h"
+#include "cuda/common/line_slices.cuh"
 #include "cuda/common/row_team.cuh"
 
 namespace brickwork::cuda {
@@ -16,6 +17,33 @@ constexpr int kHeldForward = sizeof(T) == 8 ? 4 : (kMasked ? 8 : 12);
 constexpr int kHeldBackward = 6;
 constexpr int kBlocksPerMultiprocessor = 3;
 
+struct Teams : RowTeams {
+  /// A worker is the teams of a block row. Those of a long row's slices form larger teams together.
+  LineSlicing slicing;
+
+  Teams(const Queue& queue, const SoftmaxProblem& p, int vectors_per_lane)
+      : RowTeams(queue.op, p.x, p.batches, element_size(p.dtype), vectors_per_lane),
+        slicing(queue, p.x, p.batches, element_size(p.dtype), int64_t{1} << lane_shift(p.x)) {}
+
+  /// A team of several warps must not share its thread block with another block row.
+  BW_HOST_DEVICE int largest_size(const Operand& x) const {
+    return 1 << lane_shift(x) < threads ? kWarpSize : threads;
+  }
+
+  template <bool kHasSlices>
+  __device__ RowWalk own_walk(const Operand& x) const {
+    const int64_t worker = global_thread() >> lane_shift(x);
+    if constexpr (!kHasSlices) return {x, *this, own_lane(x, worker)};
+    const LineSlice slice = slicing.at(x.index, worker);
+    RowLane lane = own_lane(x, slice.count == 0 ? lines : slice.line);
+    lane.number += slice.index << lane_shift(x);
+    while (lane.team_size < largest_size(x) && 2 * lane.team_size <= slice.count * size) lane.team_size *= 2;
+    RowWalk walk(x, *this, lane);
+    if (slicing.leaves_line(worker, walk.blocks())) walk.has_row = false;
+    return walk;
+  }
+};
+
 /// One lane's share of a row, and which of its elements take part.
 template <class T, bool kMasked>
 struct Row : RowWalk {
@@ -26,8 +54,7 @@ struct Row : RowWalk {
   const SoftmaxProblem& p;
   Matrix pattern_matrix;
 
-  __device__ Row(const SoftmaxProblem& problem, const RowTeams& teams)
-      : RowWalk(problem.x, teams), p(problem) {
+  __device__ Row(const SoftmaxProblem& problem, const RowWalk& walk) : RowWalk(walk), p(problem) {
     if (kMasked && p.has_pattern) pattern_matrix = p.pattern.matrix(batch);
   }
 
@@ -188,14 +215,14 @@ __device__ void load_held(const Row<T, kMasked>& row, const Weigher<T>& weigher,
 
 /// Scores stay packed and are exponentiated twice, for the sake of bytes in flight. Rows whose peak or sum is
 /// unusual leave the registers, and go the way of the rest.
-template <class T, bool kMasked, int kHeld = kHeldForward<T, kMasked>>
+template <class T, bool kMasked, bool kHasSlices, int kHeld = kHeldForward<T, kMasked>>
 __global__ void __launch_bounds__(kRowThreads, kBlocksPerMultiprocessor + (kHeld == 8 ? 1 : 0))
-    softmax_kernel(const __grid_constant__ SoftmaxProblem p, const __grid_constant__ RowTeams teams,
+    softmax_kernel(const __grid_constant__ SoftmaxProblem p, const __grid_constant__ Teams teams,
                    const Weigher<T> weigher) {
   using A = Accumulator<T>;
   constexpr int kSize = Vector<T>::kSize;
   __shared__ A exchange[2][kRowThreads / kWarpSize][kLineVectors];
-  const Row<T, kMasked> row(p, teams);
+  const Row<T, kMasked> row(p, teams.own_walk<kHasSlices>(p.x));
   if (!row.has_row) return;
   const auto for_rest = [&](auto together, int held, const auto& body) {
     const auto load = [&](uint32_t vector) { return row.load(p.x.data, vector); };
@@ -255,14 +282,14 @@ __global__ void __launch_bounds__(kRowThreads, kBlocksPerMultiprocessor + (kHeld
   });
 }
 
-template <class T, bool kMasked>
+template <class T, bool kMasked, bool kHasSlices>
 __global__ void __launch_bounds__(kRowThreads, kBlocksPerMultiprocessor)
-    softmax_backward_kernel(const __grid_constant__ SoftmaxProblem p, const __grid_constant__ RowTeams teams,
+    softmax_backward_kernel(const __grid_constant__ SoftmaxProblem p, const __grid_constant__ Teams teams,
                             const Accumulator<T> scale) {
   using A = Accumulator<T>;
   constexpr int kSize = Vector<T>::kSize;
   __shared__ A exchange[kRowThreads / kWarpSize][kLineVectors];
-  const Row<T, kMasked> row(p, teams);
+  const Row<T, kMasked> row(p, teams.own_walk<kHasSlices>(p.x));
   if (!row.has_row) return;
 
   struct Loaded {
@@ -314,22 +341,31 @@ void with_variant(const SoftmaxProblem& p, const Body& body) {
   });
 }
 
+/// Larger teams have an instance of their own, so that only sparse layouts pay for being ready for them.
+template <auto kWhole, auto kSliced, class Numbers>
+void launch_teams(const Queue& queue, const SoftmaxProblem& p, int vectors_per_lane, const Numbers& numbers) {
+  const Teams teams(queue, p, vectors_per_lane);
+  const auto thread_blocks = [&](int64_t workers) {
+    return ceil_div(workers << teams.lane_shift(p.x), teams.threads);
+  };
+  if (teams.slicing.slices() == 0 || teams.size >= teams.largest_size(p.x))
+    return launch<kWhole>(queue, thread_blocks(teams.lines), teams.threads, 0, p, teams, numbers);
+  launch<kSliced>(queue, thread_blocks(teams.slicing.workers()), teams.threads, 0, p, teams, numbers);
+}
+
 }  // namespace
 
 void softmax(const Queue& queue, const SoftmaxProblem& problem) {
   with_variant(problem, [&]<class T, bool kMasked>() {
-    const RowTeams teams(queue.op, problem.x, problem.batches, sizeof(T), kHeldForward<T, kMasked>);
-    const Weigher<T> weigh(problem.scale);
-    launch<softmax_kernel<T, kMasked>>(queue, teams.thread_blocks(problem.x), teams.threads, 0, problem,
-                                       teams, weigh);
+    launch_teams<softmax_kernel<T, kMasked, false>, softmax_kernel<T, kMasked, true>>(
+        queue, problem, kHeldForward<T, kMasked>, Weigher<T>(problem.scale));
   });
 }
 
 void softmax_backward(const Queue& queue, const SoftmaxProblem& problem) {
   with_variant(problem, [&]<class T, bool kMasked>() {
-    const RowTeams teams(queue.op, problem.x, problem.batches, sizeof(T), kHeldBackward);
-    launch<softmax_backward_kernel<T, kMasked>>(queue, teams.thread_blocks(problem.x), teams.threads, 0,
-                                                problem, teams, static_cast<Accumulator<T>>(problem.scale));
+    launch_teams<softmax_backward_kernel<T, kMasked, false>, softmax_backward_kernel<T, kMasked, true>>(
+        queue, problem, kHeldBackward, static_cast<Accumulator<T>>(problem.scale));
   });
 }
 
