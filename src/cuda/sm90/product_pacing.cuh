@@ -12,13 +12,12 @@ constexpr uint32_t kPacingEnded = 1U << 31;
 
 /// Once no whole round is left.
 __device__ __forceinline__ void end_pacing(const Pacing& pacing) {
-  if (pacing.started_tiles != nullptr && lane_id() == 0) atomicOr(pacing.started_tiles, kPacingEnded);
+  if (lane_id() == 0) atomicOr(pacing.started_tiles, kPacingEnded);
 }
 
 /// For a whole warp, before it loads a tile. No result depends on the wait. One that lasts too long, as when
 /// other kernels hold some multiprocessors, is the last.
 __device__ __forceinline__ void wait_for_round(const Pacing& pacing) {
-  if (pacing.started_tiles == nullptr) return;
   const uint32_t earlier = uniform(lane_id() == 0 ? atomicAdd(pacing.started_tiles, 1) : 0);
   const uint32_t round_end = (earlier % kPacingEnded / gridDim.x + 1) * gridDim.x;
   const volatile uint32_t& started = *pacing.started_tiles;

@@ -195,6 +195,7 @@ template <class Config>
 __device__ void produce_panels(const ProductParams& p, ThreadBlock& block) {
   Ring& ring = block.ring;
   const TileSequence tiles(p, block.control.heavy);
+  const bool is_paced = Config::kHasSweeps && p.zones > 1;
   for (uint32_t number = (block.warp - kConsumerWarps) * gridDim.x + blockIdx.x; number < tiles.size();) {
     uint32_t next = p.takes_early ? tiles.take(p.producers * gridDim.x) : 0;
     const uint32_t whole = p.parts == 1 ? number : number / p.parts;
@@ -204,7 +205,7 @@ __device__ void produce_panels(const ProductParams& p, ThreadBlock& block) {
     if (targets.units() != 0) {
       PanelLoader<Config> loader(p, ring, tile, targets.units());
       ring.take();
-      if constexpr (Config::kHasSweeps) {
+      if (is_paced) {
         if (const bool is_deferred = p.zones * p.tiles <= number; is_deferred) end_pacing(p.pacing);
         wait_for_round(p.pacing);
       }
@@ -218,7 +219,7 @@ __device__ void produce_panels(const ProductParams& p, ThreadBlock& block) {
     number = uniform(next);
   }
   if (ring.is_last_to_leave(p.producers)) {
-    if constexpr (Config::kHasSweeps) end_pacing(p.pacing);
+    if (is_paced) end_pacing(p.pacing);
     ring.take();
     send_exit(ring);
   }

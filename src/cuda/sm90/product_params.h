@@ -99,7 +99,6 @@ struct Output {
 
 /// For product_pacing.cuh.
 struct Pacing {
-  /// Null if tiles start at once.
   uint32_t* started_tiles;
   /// Of one wait.
   uint32_t most_cycles;
@@ -138,6 +137,7 @@ struct ProductParams {
   int32_t zone_lines;
   /// `tiles`, once for each zone and once more if short ones are deferred.
   uint32_t swept_tiles;
+  /// Only with several zones.
   Pacing pacing;
 
   /// If there are several, a cluster computes one tile and no other.
