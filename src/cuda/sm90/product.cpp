@@ -191,7 +191,6 @@ ProductParams make_params(const Queue& queue, const ProductProblem& p, const Pro
     if (plan.zones > 1) pace_zones(params, p, plan, signals);
     weigh_columns(params, p);
   }
-  params.swept_tiles = tiles * (params.zones + (params.defers_short_tiles ? 1 : 0));
   return params;
 }
 

@@ -7,7 +7,7 @@
 
 namespace brickwork::cuda::sm90 {
 
-template <class Element, int kWideValue, int kNarrowValue, int kDepthValue>
+template <class Element, int kWideValue, int kNarrowValue, int kDepthValue, bool kHasZonesValue>
 struct PanelConfig {
   using T = Element;
   static constexpr bool kFindsNan = false;
@@ -17,8 +17,8 @@ struct PanelConfig {
   static constexpr int kNarrow = kNarrowValue;
   static constexpr int kDepth = kDepthValue;
   static constexpr bool kHasParts = kWideValue == kPanelWide;
-  /// Whether a plan may give it zones, or defer short tiles.
-  static constexpr bool kHasSweeps = kWideValue == kPanelWide && kNarrow >= kUnit;
+  /// Being ready for them would cost short tiles 3%.
+  static constexpr bool kHasZones = kHasZonesValue;
   static constexpr int kPatchNarrow = patch_narrow(kNarrow);
   static constexpr int kOwnUnits = kWideValue / kUnit / kWarpgroups;
   static constexpr int kOwnColumns = kNarrow / kPatchNarrow;
@@ -195,17 +195,17 @@ template <class Config>
 __device__ void produce_panels(const ProductParams& p, ThreadBlock& block) {
   Ring& ring = block.ring;
   const TileSequence tiles(p, block.control.heavy);
-  const bool is_paced = Config::kHasSweeps && p.zones > 1;
-  for (uint32_t number = (block.warp - kConsumerWarps) * gridDim.x + blockIdx.x; number < tiles.size();) {
+  for (uint32_t number = (block.warp - kConsumerWarps) * gridDim.x + blockIdx.x;
+       number < tiles.size<Config::kHasZones>();) {
     uint32_t next = p.takes_early ? tiles.take(p.producers * gridDim.x) : 0;
     const uint32_t whole = p.parts == 1 ? number : number / p.parts;
-    const Tile tile = p.schedule == Schedule::kGathered ? tiles.gathered<Config::kHasSweeps>(whole)
+    const Tile tile = p.schedule == Schedule::kGathered ? tiles.gathered<Config::kHasZones>(whole)
                                                         : tiles.contiguous(whole);
     const Targets<Config> targets(p, tile);
     if (targets.units() != 0) {
       PanelLoader<Config> loader(p, ring, tile, targets.units());
       ring.take();
-      if (is_paced) {
+      if constexpr (Config::kHasZones) {
         if (const bool is_deferred = p.zones * p.tiles <= number; is_deferred) end_pacing(p.pacing);
         wait_for_round(p.pacing);
       }
@@ -219,7 +219,7 @@ __device__ void produce_panels(const ProductParams& p, ThreadBlock& block) {
     number = uniform(next);
   }
   if (ring.is_last_to_leave(p.producers)) {
-    if (is_paced) end_pacing(p.pacing);
+    if constexpr (Config::kHasZones) end_pacing(p.pacing);
     ring.take();
     send_exit(ring);
   }
@@ -279,21 +279,26 @@ __global__ void __maxnreg__(Config::kRegisters) panel_kernel(const __grid_consta
 
 template <DType kDType>
 void launch_panels(const Queue& queue, const ProductParams& params) {
-  const auto serves = [&]<int kWide, int kNarrow, int kDepth>() {
+  const auto serves = [&]<int kWide, int kNarrow, int kDepth, bool kHasZones = false>() {
     if (greater(params.tile_wide, kPanelWide) != kWide || params.tile_narrow != kNarrow ||
-        params.depth != kDepth)
+        params.depth != kDepth || (params.zones > 1) != kHasZones)
       return false;
-    launch_persistent<panel_kernel<PanelConfig<HalfType<kDType>, kWide, kNarrow, kDepth>>>(queue, params);
+    launch_persistent<panel_kernel<PanelConfig<HalfType<kDType>, kWide, kNarrow, kDepth, kHasZones>>>(queue,
+                                                                                                      params);
     return true;
   };
   const auto serves_small = [&]<int kNarrow>() {
     return serves.template operator()<kPanelWide, kNarrow, kNarrow>() ||
            serves.template operator()<kPanelWide, kNarrow, kUnit>();
   };
+  const auto serves_large = [&]<int kNarrow>() {
+    return serves.template operator()<kPanelWide, kNarrow, kUnit>() ||
+           serves.template operator()<kPanelWide, kNarrow, kUnit, true>();
+  };
   if (!serves_small.template operator()<16>() && !serves_small.template operator()<32>() &&
-      !serves.template operator()<kPanelWide, kUnit, kUnit>() &&
+      !serves_large.template operator()<kUnit>() &&
       !serves.template operator()<kLongPanelWide, kUnit, 32>() &&
-      !serves.template operator()<kPanelWide, kMaxNarrow, kUnit>()) {
+      !serves_large.template operator()<kMaxNarrow>()) {
     fail<Error>(queue.op, "no sm90 kernel has tiles of ", params.tile_wide, " x ", params.tile_narrow, " x ",
                 params.depth);
   }

@@ -132,13 +132,6 @@ struct ProductParams {
   /// As in ProductPlan.
   bool takes_early;
   bool defers_short_tiles;
-  uint32_t zones = 1;
-  /// The block rows of a zone.
-  int32_t zone_lines;
-  /// `tiles`, once for each zone and once more if short ones are deferred.
-  uint32_t swept_tiles;
-  /// Only with several zones.
-  Pacing pacing;
 
   /// If there are several, a cluster computes one tile and no other.
   uint32_t parts;
@@ -156,6 +149,12 @@ struct ProductParams {
   /// Strips: from one cell of the wide side to the next, and from one unit to the next.
   int wide_cell_bytes;
   int wide_unit_bytes;
+
+  /// As in ProductPlan. The rest counts only if there are several.
+  uint32_t zones = 1;
+  /// The block rows of a zone.
+  int32_t zone_lines;
+  Pacing pacing;
 
   /// Otherwise they load their narrow side, or store their sums, themselves.
   BW_HOST_DEVICE bool has_warpgroups() const {

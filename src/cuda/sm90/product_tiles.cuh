@@ -79,7 +79,11 @@ class TileSequence {
   __device__ TileSequence(const ProductParams& p, const HeavyColumns& heavy)
       : p_(p), heavy_(heavy), heavy_columns_(p.weighed_columns == 0 ? 0 : heavy.count()) {}
 
-  __device__ uint32_t size() const { return p_.swept_tiles + heavy_columns_ * p_.order.rows; }
+  template <bool kHasZones = false>
+  __device__ uint32_t size() const {
+    if constexpr (kHasZones) return (p_.zones + 1) * p_.tiles;
+    return (p_.defers_short_tiles ? 2 : 1) * p_.tiles + heavy_columns_ * p_.order.rows;
+  }
 
   /// Asks for the tile after those that are under way. The answer takes a while, and only lane 0 gets it.
   __device__ uint32_t take(uint32_t first_round) const {
@@ -105,11 +109,13 @@ class TileSequence {
 
   /// Line i of the output owns the slots from `i + (its first entry in elements) / tile_wide` on. That is
   /// enough for its tiles and wastes at most one, and needs no table: the warp searches the line offsets.
-  /// With sweeps, the slots come round once for each zone, and once more if short tiles are deferred.
-  template <bool kHasSweeps>
+  /// The slots come round once for each zone, and once more if short tiles are deferred.
+  template <bool kHasZones>
   __device__ Tile gathered(uint32_t number) const {
-    uint32_t sweep = 0;
-    for (; kHasSweeps && number >= p_.tiles; number -= p_.tiles) ++sweep;
+    uint32_t zone = 0;
+    for (; kHasZones && zone + 1 < p_.zones && number >= p_.tiles; ++zone) number -= p_.tiles;
+    const bool wants_short = number >= p_.tiles;
+    if (wants_short) number -= p_.tiles;
     const LayoutIndex& index = p_.out.operand.index;
     const AxisIndex& axis = index.cols;
     const int piece_shift = lowest_bit(p_.tile_narrow);
@@ -135,24 +141,21 @@ class TileSequence {
     if (slot - first_slot(line) >= tiles) return {};
     // Even shares keep the tiles in step along the inner axis, where they meet in L2.
     const Share share(pieces, slot - first_slot(line), tiles);
-    const int32_t* cells = axis.cell_of + axis.offsets[line];
-    if (kHasSweeps && sweep != sweep_of(share, cells, piece_shift)) return {};
+    const bool is_short = static_cast<int>(share.count << piece_shift) <= p_.tile_wide - kUnit;
+    if (p_.defers_short_tiles && is_short != wants_short) return {};
+    if (kHasZones && !is_short && zone != zone_of(axis.cell_of + axis.offsets[line], share)) return {};
     const uint32_t source = line / axis.lines;
     const uint32_t narrow_piece =
         ((line - source * axis.lines) << split_shift) + (number & low_bits(split_shift));
     return {index.batch_of(source, repeat), static_cast<int32_t>(narrow_piece << piece_shift),
             static_cast<int32_t>(share.first << piece_shift),
-            static_cast<int32_t>(share.count << piece_shift), cells};
+            static_cast<int32_t>(share.count << piece_shift), axis.cell_of + axis.offsets[line]};
   }
 
  private:
-  /// Of the gathered tile that has `pieces` of a line's `cells`.
-  __device__ uint32_t sweep_of(const Share& pieces, const int32_t* cells, int piece_shift) const {
-    const bool is_short = static_cast<int>(pieces.count << piece_shift) <= p_.tile_wide - kUnit;
-    if (p_.defers_short_tiles && is_short) return p_.zones;
-    if (p_.zones == 1) return 0;
-    const auto cell_of = [&](uint32_t piece) { return cells[piece >> (p_.block_shift - piece_shift)]; };
-    return (cell_of(pieces.first) + cell_of(pieces.first + pieces.count - 1)) / 2 / p_.zone_lines;
+  /// Of a gathered tile with a `share` of its line's `cells`. Where there are zones, pieces are whole blocks.
+  __device__ uint32_t zone_of(const int32_t* cells, const Share& share) const {
+    return (cells[share.first] + cells[share.first + share.count - 1]) / 2 / p_.zone_lines;
   }
 
   const ProductParams& p_;
